@@ -1,0 +1,5 @@
+"""The `jaxrt` command."""
+
+from jaxrt.cli.app import main
+
+__all__ = ["main"]

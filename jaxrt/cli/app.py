@@ -1,0 +1,30 @@
+"""Gathers the commands, and turns expected errors into one message and an exit status."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from jaxrt.errors import Error
+
+# Each is a function of that name in the module of that name.
+COMMANDS: tuple[str, ...] = (
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command line, and always ends with `SystemExit`."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Run stateful JAX models.")(lambda: None)
+    # A command imports only what it needs; the help page needs them all.
+    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"jaxrt.cli.{name}"), name))
+    try:
+        app(arguments, prog_name="jaxrt")
+    except (Error, OSError) as error:
+        # Messages quote names from files, which must not reach the terminal as control codes.
+        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+        print(f"error: {text}", file=sys.stderr)
+        raise SystemExit(1) from None

@@ -1,0 +1,39 @@
+"""The exceptions that jaxrt raises."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every error that jaxrt raises on purpose."""
+
+
+class InputError(Error):
+    """An input does not fit its plan. The session that refused it is unchanged."""
+
+
+class PulseError(Error):
+    """A model cannot be turned into a stream."""
+
+
+class CheckpointError(Error):
+    """A checkpoint or saved state cannot be read or written, or does not fit.
+
+    `report` says what matched when a checkpoint does not fit a model, and is `None` otherwise.
+    """
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or raises an error that names the extra that has it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"{purpose} needs the `{module}` package ({error}). "
+            f"Install jaxrt with its `{extra}` extra: pip install '.[{extra}]' in its folder."
+        ) from error

@@ -1,0 +1,42 @@
+"""Runs a graph with JAX, on arrays or under a transformation."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from jax.extend import source_info_util
+
+from jaxrt.graph.ir import Graph, Operation, Value
+
+
+def bind(operation: Operation, *arguments: Any, **changes: Any) -> list[Any]:
+    """Applies an operation to `arguments`, with `changes` to its parameters. Always returns a list."""
+    primitive = operation.primitive
+    params = primitive.get_bind_params({**operation.params, **changes})
+    with ExitStack() as stack:
+        if operation.origin:
+            # The outermost call site is the one that is sure to have a frame of the user's.
+            stack.enter_context(source_info_util.user_context(operation.origin[-1].traceback))
+        if operation.context is not None:
+            stack.enter_context(operation.context.manager)
+        results = primitive.bind(*arguments, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def read(values: Mapping[Value, Any], value: Value) -> Any:
+    """The data of `value`: its constant, or else its entry in `values`."""
+    return values[value] if value.constant is None else value.constant
+
+
+def evaluate(
+    graph: Graph, weights: Mapping[str, Any], state: Mapping[str, Any], inputs: Sequence[Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    """Returns the graph's updates and outputs. Names that it does not have are ignored."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    values.update((value, weights[name]) for name, value in graph.weights.items())
+    values.update((value, state[name]) for name, value in graph.state.items())
+    for operation in graph.operations:
+        results = bind(operation, *(read(values, value) for value in operation.inputs))
+        values.update(zip(operation.outputs, results, strict=True))
+    updates = {name: read(values, value) for name, value in graph.updates.items()}
+    return updates, [read(values, value) for value in graph.outputs]

@@ -1,0 +1,6 @@
+"""Passes that make a graph faster and keep its results."""
+
+from jaxrt.optimize.contract import Optimized, Recipe, Target
+from jaxrt.optimize.pipeline import optimize
+
+__all__ = ["Optimized", "Recipe", "Target", "optimize"]

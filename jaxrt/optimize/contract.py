@@ -1,0 +1,43 @@
+"""What the optimizer is asked for, and what it hands to the runtime."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrt.graph import Graph
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a graph will run."""
+
+    platform: str
+    native: bool = False
+    """Whether native kernels may be used: one CPU device, no mesh, and no export."""
+    lanes: int | None = None
+    """For a pool: the result is mapped over this many lanes with `jax.vmap`, all but its weights."""
+    weight_dtype: str | None = None
+    compute_dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to derive a weight at plan time: `make(*(weights[name] for name in sources))`.
+
+    The sources are the model's weights or other derived ones.
+    """
+
+    sources: tuple[str, ...]
+    make: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """A graph with the state, inputs and results of the original, and weights of its own choosing.
+
+    Each of its weights is one of the model's, or has a recipe. A plan derives a name once for all of
+    its programs, so equal names must mean equal values.
+    """
+
+    graph: Graph
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)

@@ -1,0 +1,83 @@
+"""What the pulse pass hands to the runtime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jaxrt.graph import Graph
+
+POSITION = "position"
+"""The state leaf that counts the pulses run so far, an int32 scalar."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Where time is in a tensor. After `n` pulses, its frames below `n * rate + offset` are final.
+
+    An input's offset is 0, and an output's is at most 0.
+    """
+
+    axis: int
+    rate: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a stream is fed and read. Plain data, so that an exported plan can store it."""
+
+    pulse: int
+    """How far one pulse advances the time symbol. Every length below is in units of that symbol."""
+    inputs: tuple[Timing | None, ...]
+    outputs: tuple[Timing | None, ...]
+    limit: int
+    """The longest stream: the capacity, or what int32 positions allow."""
+    limit_reason: str
+    """Ends the message for a push past `limit`: the cause, and a way out."""
+    regular: int
+    """From this length on, each further pulse adds the same amounts to an `Ending`."""
+    rewinds: bool
+    """Whether lowering `POSITION` is enough to roll the stream back."""
+    faults: tuple[str, ...]
+    """A message for each assumption that can only be checked while running."""
+    fingerprint: str
+    """Changes whenever saved `states` would mean something else, and not with the step size."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The true lengths of a stream that has ended."""
+
+    lengths: tuple[int, ...]
+    """What a flushing step takes as its last input, as an int32 vector."""
+    outputs: tuple[int | None, ...]
+    """How many frames each output has in all; `None` where it has no time axis."""
+
+
+class Pulsed(Protocol):
+    """A model as a stream, with every size but time fixed."""
+
+    @property
+    def schedule(self) -> Schedule: ...
+
+    @property
+    def states(self) -> Mapping[str, Any]:
+        """The initial value of each leaf that pulsing adds, as NumPy arrays. `POSITION` is one."""
+
+    def graph(self, pulses: int, *, last: int | None = None, flush: bool = False) -> Graph:
+        """The step that advances the stream from `n` to `n + pulses` pulses.
+
+        Its `state` has the leaves of `states`. Its `weights` are named as in the model's graph, and
+        include any of the model's own variables that it reads: a stream does not write those.
+
+        An input with a time axis has `pulses * rate` frames. With `flush`, a last input holds
+        `Ending.lengths`, and the frames past the end are filler of any value.
+
+        An output with a time axis has the frames from `n * rate + offset` up to the new final one, or
+        only the `last` of them (maybe none). Those before frame 0 or past the end are junk. With
+        `pulses` 0, only the outputs without a time axis mean anything. If the schedule has `faults`,
+        a last output has one boolean for each, true when it has happened.
+        """
+
+    def ending(self, length: int) -> Ending:
+        """How a stream of `length` ends. Raises `InputError` if it cannot end there exactly."""

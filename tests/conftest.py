@@ -1,0 +1,15 @@
+import pytest
+
+from jaxrt.cli import main
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a `jaxrt` command in this process, and returns its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run
