@@ -1,0 +1,62 @@
+"""What the transformer models have in common."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxrt.errors import InputError
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def look_up(table: nnx.Embed, ids: jax.Array) -> jax.Array:
+    """The rows of `table` for `ids [B, T]`, in float32.
+
+    An id outside the table is an `InputError`. Compiled code cannot raise, so there its row is NaN.
+    """
+    if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise InputError(f"ids must be integers of shape [B, T], and these are {ids.dtype}{list(ids.shape)}.")
+    size = table.num_embeddings
+    if not isinstance(ids, jax.core.Tracer):
+        values = jax.device_get(ids)
+        if (outside := values[(values < 0) | (values >= size)]).size:
+            raise InputError(f"id {outside[0]} is outside 0 to {size - 1}. Use this model's own tokenizer.")
+    # Calling the layer would wrap a negative id round to the end of the table.
+    rows = jnp.asarray(table.embedding[...]).at[ids].get(mode="fill", wrap_negative_indices=False)
+    return rows.astype(jnp.float32)
+
+
+def positions(table: nnx.Embed, length: int) -> jax.Array:
+    """The first `length` rows of `table`, as `[1, T, D]` in float32.
+
+    A length past the table is an `InputError`. A symbolic one cannot be checked, and gives NaN rows.
+    """
+    if isinstance(length, int) and length > table.num_embeddings:
+        raise InputError(
+            f"this model has {table.num_embeddings} positions, and the input has {length} tokens. "
+            "Shorten or split the input."
+        )
+    return look_up(table, jnp.arange(length)[None])
+
+
+def split_heads(x: jax.Array, heads: int) -> jax.Array:
+    """`[B, T, heads * D]` as `[B, T, heads, D]`."""
+    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+
+
+def join_heads(x: jax.Array) -> jax.Array:
+    """`[B, T, heads, D]` as `[B, T, heads * D]`."""
+    return jax.lax.collapse(x, 2)
+
+
+def layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    """A layer norm that centres before it squares, as PyTorch's does. Flax's default loses digits."""
+    return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
