@@ -1,6 +1,6 @@
 """Passes that make a graph faster and keep its results."""
 
-from jaxrt.optimize.contract import Optimized, Recipe, Target
+from jaxrt.optimize.contract import Optimized, Recipe, Target, UnfitWeightsError
 from jaxrt.optimize.pipeline import optimize
 
-__all__ = ["Optimized", "Recipe", "Target", "optimize"]
+__all__ = ["Optimized", "Recipe", "Target", "UnfitWeightsError", "optimize"]

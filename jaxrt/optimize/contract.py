@@ -41,3 +41,7 @@ class Optimized:
 
     graph: Graph
     recipes: Mapping[str, Recipe] = field(default_factory=dict)
+
+
+class UnfitWeightsError(Exception):
+    """A recipe was chosen for values that the weights no longer have. Optimizing again cures it."""

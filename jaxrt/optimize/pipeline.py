@@ -1,12 +1,27 @@
 """The order of the passes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrt.graph import Graph, prune
 from jaxrt.optimize.contract import Optimized, Target
+from jaxrt.optimize.editor import Editor
+
+Pass = Callable[[Editor], None]
+
+PASSES: tuple[Pass, ...] = (
+    # Rewrites that help on any device.
+    # Large operations go to kernels of their own.
+    # Runs of the small operations that are left go to one kernel.
+    # Whatever still depends only on weights is computed at plan time.
+)
 
 
 def optimize(graph: Graph, weights: Mapping[str, Any], target: Target) -> Optimized:
     """A faster form of `graph` for `target`. `weights` has the values of the graph's weights."""
-    return Optimized(prune(graph))
+    program = Optimized(prune(graph))
+    for rewrite in PASSES:
+        editor = Editor(program, weights, target)
+        rewrite(editor)
+        program = editor.finish()
+    return program

@@ -1,0 +1,149 @@
+// Vectors of floats, as wide as the instruction set that this file is compiled for.
+//
+// They are the compiler's own vector types: arithmetic, comparisons and `?:` work lane by lane, a scalar
+// operand is broadcast, and `a * b + c` is fused where the processor can.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "dtypes.h"
+
+#define JAXRT_INLINE inline __attribute__((always_inline))
+#define JAXRT_UNROLL _Pragma("GCC unroll 32")
+
+namespace jaxrt {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kRegisters = 32;
+#else
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class To> JAXRT_INLINE To read_as(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+JAXRT_INLINE Vec splat(float x) { return x - Vec{}; }
+JAXRT_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+// 0, 1, 2, ...
+JAXRT_INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read_as<Ints>(numbers);
+}
+
+// Loads widen to float, and need no alignment.
+JAXRT_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
+
+#if defined(__AVX512F__)
+JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(Bits(_mm512_maskz_cvtepu16_epi32(-1, read_as<__m256i>(from))) << 16); }
+JAXRT_INLINE Vec load(const Float16* from) { return _mm512_maskz_cvtph_ps(-1, read_as<__m256i>(from)); }
+JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(-1, read_as<__m128i>(from)))); }
+#elif defined(__AVX2__)
+JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(Bits(_mm256_cvtepu16_epi32(read_as<__m128i>(from))) << 16); }
+JAXRT_INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read_as<__m128i>(from)); }
+JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)))); }
+#else
+JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(Bits{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16); }
+JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints{from[0], from[1], from[2], from[3]}); }
+JAXRT_INLINE Vec load(const Float16* from) {
+  const Bits half = {from[0].bits, from[1].bits, from[2].bits, from[3].bits};
+  const Bits magnitude = half & 0x7fff;
+  const Bits normal = (magnitude << 13) + (magnitude >= 0x7c00 ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
+  const Bits subnormal = Bits(to_floats(Ints(magnitude)) * 0x1p-24f);
+  return Vec((magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
+}
+#endif
+
+JAXRT_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+// With a count, only the first `count` lanes touch memory, and the others load as 0. A count above
+// kLanes means all of them.
+template <class T> JAXRT_INLINE Vec load(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  for (int64_t i = 0; i < count; ++i) padded[i] = from[i];
+  return load(padded);
+}
+
+// AddressSanitizer cannot see masked accesses, so it gets the plain loops.
+#if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+JAXRT_INLINE Vec load(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(count > 0 ? (1u << count) - 1 : 0, from);
+#else
+  return _mm256_maskload_ps(from, __m256i(lane_numbers() < int32_t(count)));
+#endif
+}
+#endif
+
+JAXRT_INLINE void store(float* to, Vec x, int64_t count) {
+  if (count >= kLanes) return store(to, x);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_mask_storeu_ps(to, count > 0 ? (1u << count) - 1 : 0, x);
+#else
+  for (int64_t i = 0; i < count; ++i) to[i] = x[i];
+#endif
+}
+
+// As in XLA, a NaN on either side gives NaN.
+JAXRT_INLINE Vec maximum(Vec a, Vec b) { return a != a ? a : a > b ? a : b; }
+JAXRT_INLINE Vec minimum(Vec a, Vec b) { return a != a ? a : a < b ? a : b; }
+JAXRT_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
+JAXRT_INLINE Vec with_sign(Vec magnitude, Vec of) { return Vec(Bits(magnitude) | (Bits(of) & 0x80000000u)); }
+
+// Keeps a NaN in `x`.
+JAXRT_INLINE Vec clamp(Vec x, float low, float high) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(-1, splat(high), _mm512_maskz_max_ps(-1, splat(low), x));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+#else
+  return x < low ? splat(low) : x > high ? splat(high) : x;
+#endif
+}
+
+// Each lane swapped with the one whose number differs in the bit `kBit`.
+template <int kBit> JAXRT_INLINE Vec swap_lanes(Vec x) {
+#define JAXRT_FOUR(i) (i) ^ kBit, (i + 1) ^ kBit, (i + 2) ^ kBit, (i + 3) ^ kBit
+#if defined(__clang__)
+#define JAXRT_SHUFFLE(...) __builtin_shufflevector(x, x, __VA_ARGS__)
+#else
+#define JAXRT_SHUFFLE(...) __builtin_shuffle(x, Ints{__VA_ARGS__})
+#endif
+#if defined(__AVX512F__)
+  return JAXRT_SHUFFLE(JAXRT_FOUR(0), JAXRT_FOUR(4), JAXRT_FOUR(8), JAXRT_FOUR(12));
+#elif defined(__AVX2__)
+  return JAXRT_SHUFFLE(JAXRT_FOUR(0), JAXRT_FOUR(4));
+#else
+  return JAXRT_SHUFFLE(JAXRT_FOUR(0));
+#endif
+#undef JAXRT_FOUR
+#undef JAXRT_SHUFFLE
+}
+
+template <int kBit = kLanes / 2, class Combine> JAXRT_INLINE float reduce(Vec x, Combine combine) {
+  if constexpr (kBit == 0) return x[0];
+  else return reduce<kBit / 2>(combine(x, swap_lanes<kBit>(x)), combine);
+}
+
+JAXRT_INLINE float reduce_sum(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; }); }
+JAXRT_INLINE float reduce_max(Vec x) { return reduce(x, [](Vec a, Vec b) { return maximum(a, b); }); }
+
+}  // namespace jaxrt

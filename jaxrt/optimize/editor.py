@@ -1,0 +1,177 @@
+"""What a pass works with: questions about a graph, and edits that are applied together at the end."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrt.graph import Graph, Operation, Value, evaluate, has_effects, prune, splice, struct, substitute
+from jaxrt.optimize.contract import Optimized, Recipe, Target
+
+
+class Editor:
+    """One pass over a graph. Questions are answered about the graph as it was before any edit."""
+
+    def __init__(self, program: Optimized, weights: Mapping[str, Any], target: Target) -> None:
+        self.graph = program.graph
+        self.target = target
+        self._data = weights
+        self._recipes = dict(program.recipes)
+        self._weights = dict(self.graph.weights)
+        self._names = {value: name for name, value in self._weights.items()}
+        self._producers = self.graph.producers()
+        self._consumers = self.graph.consumers()
+        self._results = set(self.graph.results)
+        self._static = set(self._names)
+        for operation in self.graph.operations:
+            if all(map(self.is_static, operation.inputs)) and is_pure(operation):
+                self._static.update(operation.outputs)
+        self._inserted: dict[Operation, list[Operation]] = {}
+        self._replaced: dict[Value, Value] = {}
+
+    def producer(self, value: Value, *kinds: str) -> Operation | None:
+        """The operation that makes `value`, if there is one and it is of one of `kinds` (default: any)."""
+        operation = self._producers.get(value)
+        return operation if operation and (not kinds or operation.kind in kinds) else None
+
+    def readers(self, value: Value) -> Sequence[Operation]:
+        return self._consumers.get(value, ())
+
+    def only_reader(self, value: Value, *kinds: str) -> Operation | None:
+        """The one operation that needs `value`, if it is of one of `kinds` and `value` is not a result."""
+        readers = self.readers(value)
+        if len(readers) != 1 or self.is_result(value):
+            return None
+        return readers[0] if not kinds or readers[0].kind in kinds else None
+
+    def is_result(self, value: Value) -> bool:
+        return value in self._results
+
+    def is_weight(self, value: Value) -> bool:
+        return value in self._names
+
+    def is_static(self, value: Value) -> bool:
+        """Whether `value` depends only on weights and constants, and so is known at plan time."""
+        return value.constant is not None or value in self._static
+
+    def data(self, value: Value) -> Any:
+        """What a static value holds now. A choice based on it must be checked again by a recipe."""
+        recipe = self._recipe(lambda x: x, [value])
+        return recipe.make(*map(self._named_data, recipe.sources))
+
+    def derive(self, tag: str, make: Callable[..., Any], *sources: Value, like: Any = None) -> Value:
+        """A new weight, `make(*sources)`, computed at plan time from static values.
+
+        `tag` must tell `make` from any other function, with whatever it closes over. `like` is the
+        result's shape and dtype, for a `make` that JAX cannot trace.
+        """
+        name = f"{tag}({', '.join(map(self._spell, sources))})"
+        if name not in self._weights:
+            result = jax.eval_shape(make, *map(struct, sources)) if like is None else like
+            value = Value(jax.core.ShapedArray(result.shape, result.dtype))
+            self._weights[name], self._names[value] = value, name
+            self._static.add(value)
+            self._recipes[name] = self._recipe(make, sources)
+        return self._weights[name]
+
+    def replace(self, old: Value | Sequence[Value], fn: Callable[..., Any], *inputs: Value) -> None:
+        """Makes the readers of `old`, one computed value or several, read `fn(*inputs)` instead.
+
+        What is then unused is dropped. An input may be a value that another edit replaces.
+        """
+        olds = [old] if isinstance(old, Value) else list(old)
+        site = self._producers[olds[0]]
+        operations, news = splice(fn, *inputs, origin=site.origin)
+        self._inserted.setdefault(site, []).extend(operations)
+        for before, after in zip(olds, news, strict=True):
+            self.alias(before, after)
+
+    def alias(self, old: Value, new: Value) -> None:
+        """Makes the readers of `old` read `new`."""
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(f"A pass replaced {old} with {new}.")
+        self._replaced[old] = new
+
+    def finish(self) -> Optimized:
+        """The graph with every edit applied."""
+        graph = self.graph
+        if self._replaced:
+            operations = (new for old in graph.operations for new in (*self._inserted.get(old, ()), old))
+            graph = replace(graph, weights=self._weights, operations=tuple(operations))
+            graph = substitute(graph, self._replaced)
+            graph = prune(replace(graph, operations=_in_order(graph.operations, graph.producers())))
+        needed = list(graph.weights)
+        for name in needed:
+            needed.extend(self._recipes[name].sources if name in self._recipes else ())
+        return Optimized(graph, {name: self._recipes[name] for name in needed if name in self._recipes})
+
+    def _named_data(self, name: str) -> Any:
+        recipe = self._recipes.get(name)
+        return self._data[name] if recipe is None else recipe.make(*map(self._named_data, recipe.sources))
+
+    def _history(self, values: Sequence[Value]) -> Graph:
+        """The part of the graph that computes static values."""
+        last = (self._producers[value] for value in values if value in self._producers)
+        operations = _in_order(last, self._producers)
+        read = (*(value for operation in operations for value in operation.inputs), *values)
+        weights = {self._names[value]: value for value in read if value in self._names}
+        return Graph(weights, {}, (), operations, {}, tuple(values))
+
+    def _recipe(self, make: Callable[..., Any], sources: Sequence[Value]) -> Recipe:
+        history = self._history(sources)
+
+        def from_weights(*weights: Any) -> Any:
+            return make(*evaluate(history, dict(zip(history.weights, weights, strict=True)), {}, ())[1])
+
+        return Recipe(tuple(history.weights), from_weights)
+
+    def _spell(self, value: Value) -> str:
+        """A name for a static value that is the same in every program, and for no other value."""
+        if value in self._names:
+            return self._names[value]
+        history = self._history([value])
+        spelled = {weight: name for name, weight in history.weights.items()}
+
+        def spell(value: Value) -> str:
+            return spelled.get(value) or _digest(repr(value).encode(), np.asarray(value.constant).tobytes())
+
+        for operation in history.operations:
+            text = repr((operation.kind, sorted(operation.params.items()), *map(spell, operation.inputs)))
+            spelled.update((x, _digest(f"{text}{i}".encode())) for i, x in enumerate(operation.outputs))
+        return f"{next(iter(history.weights), '')}#{spell(value)}"
+
+
+def is_pure(operation: Operation) -> bool:
+    """Whether an operation is plain arithmetic, which can be moved, shared or run ahead of time."""
+    if operation.kind.endswith("callback") or operation.kind in ("ffi_call", "rng_uniform"):
+        return False
+    # Nested programs and Python functions cannot be told apart by how they print.
+    if any(hasattr(x, "eqns") or callable(x) for x in jax.tree.leaves(list(operation.params.values()))):
+        return False
+    plain = all(isinstance(x.dtype, np.dtype) for x in (*operation.inputs, *operation.outputs))
+    return plain and not has_effects(operation)
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"".join(parts), digest_size=10).hexdigest()
+
+
+def _in_order(wanted: Iterable[Operation], producers: Mapping[Value, Operation]) -> tuple[Operation, ...]:
+    """The `wanted` operations in their own order, each after all that it depends on."""
+    placed: dict[Operation, None] = {}
+    entered: set[Operation] = set()
+    stack = [(operation, False) for operation in wanted][::-1]
+    while stack:
+        operation, ready = stack.pop()
+        if ready:
+            placed[operation] = None
+        elif operation not in entered:
+            entered.add(operation)
+            stack.append((operation, True))
+            stack.extend((producers[x], False) for x in reversed(operation.inputs) if x in producers)
+        elif operation not in placed:
+            raise ValueError(f"A pass made {operation} depend on itself.")
+    return tuple(placed)
