@@ -1,0 +1,116 @@
+"""How NNX and Linen hold state. Flax is used only once the caller has imported it."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def is_nnx(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def is_variable(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Variable)
+
+
+def is_linen(node: Any) -> bool:
+    linen = sys.modules.get("flax.linen")
+    return linen is not None and isinstance(node, linen.Module)
+
+
+def is_bound_linen(node: Any) -> bool:
+    return is_linen(node) and node.scope is not None
+
+
+def is_train_state(node: Any) -> bool:
+    module = sys.modules.get("flax.training.train_state")
+    return module is not None and isinstance(node, module.TrainState)
+
+
+def is_random(variable: Any) -> bool:
+    from flax import nnx
+
+    return isinstance(variable, nnx.RngState)
+
+
+def declared_spec(variable: Any) -> Any:
+    """The `PartitionSpec` that an NNX variable declares, or `None`."""
+    from flax import nnx
+
+    spec = nnx.get_partition_spec(variable).get_raw_value()
+    return spec or None
+
+
+def split_nnx(objects: Sequence[Any]) -> tuple[list[tuple[Path, Any, Any]], Callable[[list[Any]], Any]]:
+    """Each `(path, value, variable or None)` of `objects`, and how to build a list of them anew."""
+    from flax import nnx
+
+    definition, state = nnx.split(list(objects), graph=True)
+    flat = list(nnx.to_flat_state(state))
+    parts = [(p, x.get_raw_value(), x) if is_variable(x) else (p, x, None) for p, x in flat]
+    # An emptied variable keeps its type and metadata, and lets go of the array.
+    shells = [(path, None if variable is None else _holding(variable, None)) for path, _, variable in parts]
+
+    def merge(values: list[Any]) -> Any:
+        filled = [
+            (path, value if shell is None else _holding(shell, value))
+            for (path, shell), value in zip(shells, values, strict=True)
+        ]
+        return nnx.merge(definition, nnx.from_flat_state(filled), copy=True)
+
+    return parts, merge
+
+
+def _holding(variable: Any, value: Any) -> Any:
+    """A copy of a variable with another value. Unlike assignment, this runs none of its hooks."""
+    copy = variable.copy()
+    copy.set_raw_value(value)
+    return copy
+
+
+def nnx_nodes(objects: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
+    """Every NNX object among and under `objects`, variables aside, with its path."""
+    from flax import nnx
+
+    found = nnx.iter_graph(list(objects), graph=True)
+    return ((tuple(path), node) for path, node in found if isinstance(node, nnx.Pytree))
+
+
+def outermost(objects: Sequence[Any], wanted: Callable[[Any], bool]) -> dict[Path, Any]:
+    """The NNX objects that are `wanted`, and not inside another that is."""
+    found = {path: node for path, node in nnx_nodes(objects) if wanted(node)}
+    return {p: node for p, node in found.items() if not any(p[:n] in found for n in range(len(p)))}
+
+
+def node_at(root: Any, path: Path) -> Any:
+    for key in path:
+        root = root[key] if isinstance(key, int) or isinstance(root, dict) else getattr(root, key)
+    return root
+
+
+def replace_node(root: Any, path: Path, node: Any) -> None:
+    parent, key = node_at(root, path[:-1]), path[-1]
+    if node_at(parent, (key,)) is node:
+        return
+    if isinstance(key, int) or isinstance(parent, dict):
+        parent[key] = node
+    else:
+        setattr(parent, key, node)
+
+
+def unbind_linen(module: Any) -> tuple[Any, dict[str, Any], Callable[[Any, Any], Any]]:
+    """A bound module's variables and random keys, and how to bind others in their place."""
+    from flax.core import unfreeze
+
+    unbound, variables = module.unbind()
+    keys = {stream: lazy.as_jax_rng() for stream, lazy in module.scope.rngs.items()}
+    mutable = module.scope.mutable
+
+    def rebind(variables: Any, keys: Any) -> Any:
+        return unbound.bind(variables, rngs=keys, mutable=mutable)
+
+    return unfreeze(variables), keys, rebind
