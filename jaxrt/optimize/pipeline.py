@@ -4,14 +4,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrt.graph import Graph, prune
+from jaxrt.optimize.batch_norm import fold_batch_norm
 from jaxrt.optimize.contract import Optimized, Target
+from jaxrt.optimize.convolution import native_convolutions
 from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.pooling import native_pooling
 
 Pass = Callable[[Editor], None]
 
 PASSES: tuple[Pass, ...] = (
     # Rewrites that help on any device.
+    fold_batch_norm,
     # Large operations go to kernels of their own.
+    native_convolutions,
+    native_pooling,
     # Runs of the small operations that are left go to one kernel.
     # Whatever still depends only on weights is computed at plan time.
 )

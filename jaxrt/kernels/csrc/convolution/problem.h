@@ -1,0 +1,84 @@
+// A checked convolution, and how its work is shared between threads.
+#pragma once
+
+#include "convolution/output.h"
+#include "convolution/strip.h"
+#include "convolution/window.h"
+
+namespace jaxrt {
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// One of `parts` nearly equal parts of [0, total).
+inline Range part(int64_t total, int64_t parts, int64_t i) { return {total * i / parts, total * (i + 1) / parts}; }
+
+// The weights are [groups, panels, taps * inputs, kPanel].
+struct Convolution {
+  Window window;
+  Output output;
+  const float *x, *weights;
+  int64_t channels, groups;
+  int64_t inputs, outputs, panels, depth;  // Of one group.
+
+  explicit Convolution(const Call& call)
+      : window(call, call.input(0), call.output(0)),
+        output(call),
+        x(call.input(0).data<float>()),
+        weights(call.input(1).data<float>()),
+        channels(call.input(0).dim(-1)),
+        groups(call.input(1).dim(0)) {
+    require(groups > 0 && channels > 0, "there are no input channels");
+    require(channels % groups == 0 && output.channels % groups == 0, "the groups do not divide the channels");
+    inputs = channels / groups;
+    outputs = output.channels / groups;
+    panels = ceil_div(outputs, kPanel);
+    depth = window.taps * inputs;
+    require(call.input(1).has_shape({groups, panels, depth, kPanel}), "the weights do not fit the input and output");
+  }
+
+  int64_t strips() const { return ceil_div(panels, kStripPanels); }
+
+  Strip strip(int64_t group, int64_t strip, Range rows) const {
+    const int64_t panel = strip * kStripPanels;
+    return {weights + ((group * panels + panel) * depth + rows.begin) * kPanel,
+            std::min<int64_t>(kStripPanels, panels - panel), rows.size(), depth * kPanel};
+  }
+};
+
+// Below this many multiply-adds, a thread costs more to call than it saves.
+inline constexpr int64_t kWorkPerThread = 1 << 18;
+
+inline int64_t threads_for(const Call& call, int64_t work) {
+  return std::clamp<int64_t>(work / kWorkPerThread, 1, call.threads());
+}
+
+// A grid of tasks over rows and strips. No sum is divided, so results never depend on it.
+struct Grid {
+  int64_t row_parts, strip_parts;
+
+  // Each task prepares its own inputs and fetches its own weights, at about the cost of
+  // `kOverhead` more channels and rows, so the best tasks are square and fill every thread.
+  static Grid choose(int64_t rows, int64_t most_rows, int64_t strips, int64_t most_strips, int64_t threads) {
+    constexpr int64_t kOverhead = 8;
+    const int64_t fewest_row_parts = ceil_div(rows, most_rows), fewest = ceil_div(strips, most_strips);
+    Grid best{};
+    int64_t least = INT64_MAX;
+    for (int64_t across = fewest; across <= std::min(strips, fewest + threads); ++across) {
+      const int64_t down = std::min(rows, ceil_div(round_up(fewest_row_parts * across, threads), across));
+      const int64_t task = (ceil_div(rows, down) + kOverhead) * (ceil_div(strips, across) * kStrip + kOverhead);
+      const int64_t cost = ceil_div(down * across, threads) * task;
+      if (cost < least) least = cost, best = {down, across};
+    }
+    return best;
+  }
+
+  int64_t tasks() const { return row_parts * strip_parts; }
+  Range rows(int64_t total, int64_t task) const { return part(total, row_parts, task / strip_parts); }
+  Range strips(int64_t total, int64_t task) const { return part(total, strip_parts, task % strip_parts); }
+};
+
+}  // namespace jaxrt

@@ -1,0 +1,79 @@
+// The matrix product inside both kinds of convolution: some rows, times a strip of output channels.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "call.h"
+#include "simd.h"
+
+namespace jaxrt {
+
+// Weights are stored in panels of this many output channels, whatever the instruction set.
+inline constexpr int kPanel = 16;
+inline constexpr int kStripPanels = kLanes == kPanel ? 2 : 1;
+inline constexpr int kStrip = kStripPanels * kPanel;
+// The rows whose sums fit in registers, beside a row of weights and one input.
+inline constexpr int kRows = std::min(12, (kRegisters - 1) / (kStrip / kLanes) - 1);
+
+// Weights [panels, depth, kPanel], with the panels `stride` apart.
+struct Strip {
+  const float* data;
+  int64_t panels, depth, stride;
+};
+
+namespace strip_detail {
+
+// Large weights come from main memory, which keeps up only if it is asked early and evenly.
+// So each step also prefetches from `next`, and moves on by `pace` floats.
+template <int kStride, int kPanels, int kCount>
+void multiply_rows(const float* rows, const Strip& strip, float* sums, bool add, const Strip& next, int64_t pace) {
+  constexpr int kPerPanel = kPanel / kLanes, kVectors = kPanels * kPerPanel;
+  Vec sum[kCount][kVectors] = {};
+  const float *weights = strip.data, *ahead = next.data;
+  const int64_t stride = strip.stride, next_stride = next.panels > 1 ? next.stride : 0;
+  for (const float* end = rows + strip.depth; rows != end; ++rows, weights += kPanel, ahead += pace) {
+    Vec w[kVectors];
+    JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load(weights + v / kPerPanel * stride + v % kPerPanel * kLanes);
+    JAXRT_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * next_stride, 0, 2);
+    JAXRT_UNROLL for (int r = 0; r < kCount; ++r) {
+      const Vec x = splat(rows[r * kStride]);
+      JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] += x * w[v];
+    }
+  }
+  JAXRT_UNROLL for (int r = 0; r < kCount; ++r) {
+    JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* to = sums + r * kStrip + v * kLanes;
+      store(to, add ? load(to) + sum[r][v] : sum[r][v]);
+    }
+  }
+}
+
+template <int kStride, int kPanels, int... kCounts>
+constexpr auto by_count(std::integer_sequence<int, kCounts...>) {
+  return std::array{multiply_rows<kStride, kPanels, kCounts + 1>...};
+}
+
+}  // namespace strip_detail
+
+// Sets sums[count, kStrip] to rows[count, depth] @ strip, or adds that. The rows are kStride apart.
+// Calls done(first, count) as rows are finished, and brings `next` into the cache meanwhile.
+template <int kStride, class Done>
+JAXRT_INLINE void multiply(const float* rows, int count, const Strip& strip, float* sums, bool add, Strip next,
+                           const Done& done) {
+  static constexpr auto kCounts = std::make_integer_sequence<int, kRows>();
+  static constexpr auto kNarrow = strip_detail::by_count<kStride, 1>(kCounts);
+  static constexpr auto kWide = strip_detail::by_count<kStride, kStripPanels>(kCounts);
+  // Even blocks, since a last one of a row or two would wait on its own sums.
+  const int blocks = ceil_div(count, kRows), least = count / blocks, longer = count % blocks;
+  const int pace = ceil_div(next.depth * kPanel, blocks * strip.depth);
+  for (int block = 0, first = 0; block < blocks; ++block) {
+    const int size = least + (block < longer);
+    (strip.panels == 1 ? kNarrow : kWide)[size - 1](rows + first * kStride, strip, sums + first * kStrip, add, next, pace);
+    done(first, size);
+    first += size;
+    next.data += pace * strip.depth;
+  }
+}
+
+}  // namespace jaxrt

@@ -1,0 +1,237 @@
+// A 3×3 convolution in tiles of 4×4 outputs, with a quarter of the multiplications.
+//
+// The weights are transformed as they are used. Stored that way they would be four times as large,
+// and reading them would take longer than this does.
+//
+// A tile mixes all 36 of its inputs, so a NaN or a huge value would spoil outputs whose windows do not
+// hold it. Such a tile is left to the direct method, as is any whose results are not finite.
+#pragma once
+
+#include "convolution/direct.h"
+#include "convolution/transforms.h"
+
+namespace jaxrt::winograd {
+
+inline int64_t count_tiles(const Window& window) {
+  return window.images * ceil_div(window.axes[1].outputs, kTile) * ceil_div(window.axes[2].outputs, kTile);
+}
+
+// Whether the method applies to a convolution, and is the faster one.
+inline bool suits(const Convolution& conv) {
+  const Axis* axes = conv.window.axes;
+  const auto fits = [](const Axis& axis) {
+    const int64_t padding_after = axis.outputs + 2 - axis.padding - axis.inputs;
+    return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1 && axis.spread == 1 && axis.inputs > 0 &&
+           axis.padding <= 2 && padding_after <= 2;
+  };
+  const bool flat = axes[0].inputs == 1 && axes[0].outputs == 1 && axes[0].taps == 1 && axes[0].padding == 0;
+  if (conv.groups != 1 || !flat || !fits(axes[1]) || !fits(axes[2])) return false;
+  // A transform costs about as much as this many more tiles, inputs and outputs would.
+  constexpr double kMoreTiles = 5, kMoreChannels = 10;
+  const double products = kPoints * (count_tiles(conv.window) + kMoreTiles) *
+                          (round_up(conv.inputs, kLanes) + kMoreChannels) * (conv.outputs + kMoreChannels);
+  return conv.inputs <= 4096 && products < double(conv.window.pixels()) * conv.depth * conv.outputs;
+}
+
+// Some tiles, for some strips of output channels.
+class Task {
+ public:
+  static constexpr int kMostTiles = 48;
+  static constexpr int kChunk = 64;  // The input channels whose weights are transformed together.
+
+  Task(const Convolution& conv, const Direct& direct, Range tiles, Range strips)
+      : conv_(conv), direct_(direct), tiles_(tiles), strips_(strips), chunks_(ceil_div(conv.inputs, kChunk)),
+        input_stride_(tiles.size() * kChunk + kSkew), sum_stride_(tiles.size() * kStrip + kSkew) {
+    static thread_local Scratch scratch;
+    weights_ = scratch.get<float>(kPoints * (kWeightStride + sum_stride_ + chunks_ * input_stride_) + conv.inputs);
+    sums_ = weights_ + kPoints * kWeightStride;
+    inputs_ = sums_ + kPoints * sum_stride_;
+    zeros_ = inputs_ + kPoints * chunks_ * input_stride_;
+    std::fill_n(zeros_, conv.inputs, 0.0f);
+  }
+
+  void run() {
+    Tile even[kMostTiles], uneven[kMostTiles];
+    int evens = 0, unevens = 0;
+    for (int64_t t = tiles_.begin; t < tiles_.end; ++t) {
+      const Tile tile = locate(t);
+      (transform_inputs(tile, evens) ? even[evens++] : uneven[unevens++]) = tile;
+    }
+    compute_directly(uneven, unevens, strips_);
+    for (int64_t strip = strips_.begin; evens > 0 && strip < strips_.end; ++strip) {
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) multiply_chunk(strip, chunk, evens);
+      unevens = 0;
+      for (int slot = 0; slot < evens; ++slot) {
+        if (!write(even[slot], slot, strip)) uneven[unevens++] = even[slot];
+      }
+      compute_directly(uneven, unevens, {strip, strip + 1});
+    }
+  }
+
+ private:
+  static constexpr int kSkew = 16;  // Keeps the 36 points out of one set of the cache.
+  static constexpr int kWeightStride = kChunk * kStrip + kSkew;
+  // A tile's sum of squares may be this many times that of a pixel. On even data it is 36 times.
+  static constexpr float kMostContrast = 2048;
+
+  struct Tile {
+    Pixel corner;
+    int height, width;
+  };
+
+  Tile locate(int64_t tile) const {
+    const int64_t height = conv_.window.axes[1].outputs, width = conv_.window.axes[2].outputs;
+    const int64_t across = ceil_div(width, kTile), down = ceil_div(height, kTile);
+    const int64_t image = tile / across / down, h = tile / across % down * kTile, w = tile % across * kTile;
+    return {{(image * height + h) * width + w, image, {0, h, w}},
+            int(std::min<int64_t>(kTile, height - h)), int(std::min<int64_t>(kTile, width - w))};
+  }
+
+  // Fills a slot of `inputs_`. False if the tile's values are too uneven in size, or not finite.
+  bool transform_inputs(const Tile& tile, int slot) const {
+    const Axis &rows = conv_.window.axes[1], &columns = conv_.window.axes[2];
+    const int64_t top = tile.corner.at[1], left = tile.corner.at[2], channels = conv_.inputs, stride = input_stride_;
+    const float* from[kSpan][kSpan];
+    for (int i = 0; i < kSpan; ++i) {
+      for (int j = 0; j < kSpan; ++j) {
+        const int64_t at = conv_.window.input(tile.corner.image, 0, rows.source(top, i), columns.source(left, j));
+        from[i][j] = at < 0 ? zeros_ : conv_.x + at * channels;
+      }
+    }
+    Vec squares[kSpan] = {};
+    const auto transform = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+      float* to = inputs_ + c / kChunk * kPoints * stride + slot * kChunk + c % kChunk;
+      Six half[kSpan];
+      JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) {
+        Six d;
+        JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) d[j] = load(from[i][j] + c, count), squares[j] += d[j] * d[j];
+        half[i] = from_inputs(d);
+      }
+      JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
+        const Six v = from_inputs({half[0][j], half[1][j], half[2][j], half[3][j], half[4][j], half[5][j]});
+        JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) store(to, v[i]), to += stride;
+      }
+    };
+    int64_t c = 0;
+    for (; c + kLanes <= channels; c += kLanes) transform(c, kLanes);
+    if (c < channels) transform(c, channels - c);
+
+    // Each output's window holds one of the four middle pixels, or the nearest one inside the image.
+    const float total = reduce_sum(squares[0] + squares[1] + squares[2] + squares[3] + squares[4] + squares[5]);
+    const int64_t last_row = rows.inputs - 1 + rows.padding - top;
+    const int64_t last_column = columns.inputs - 1 + columns.padding - left;
+    for (int64_t i : {2, 3}) {
+      for (int64_t j : {2, 3}) {
+        const float* pixel = from[std::min(i, last_row)][std::min(j, last_column)];
+        if (!(total - kMostContrast * sum_of_squares(pixel, channels) <= 0)) return false;
+      }
+    }
+    return true;
+  }
+
+  static float sum_of_squares(const float* values, int64_t count) {
+    Vec sum = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec x = load(values + i, count - i);
+      sum += x * x;
+    }
+    return reduce_sum(sum);
+  }
+
+  // The weights of the first tap, for a strip and a chunk of the input channels.
+  Strip first_tap(int64_t strip, int64_t chunk) const {
+    return conv_.strip(0, strip, {chunk * kChunk, std::min(conv_.inputs, (chunk + 1) * kChunk)});
+  }
+
+  void transform_weights(const Strip taps) const {
+    const int64_t tap = conv_.inputs * kPanel;
+    for (int64_t panel = 0; panel < taps.panels; ++panel) {
+      const float* from = taps.data + panel * taps.stride;
+      float* to = weights_ + panel * kChunk * kPanel;
+      for (const float* end = from + taps.depth * kPanel; from != end; from += kLanes, to += kLanes) {
+        Six half[3];
+        JAXRT_UNROLL for (int i = 0; i < 3; ++i) {
+          half[i] = from_taps(load(from + 3 * i * tap), load(from + (3 * i + 1) * tap), load(from + (3 * i + 2) * tap));
+        }
+        JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
+          const Six u = from_taps(half[0][j], half[1][j], half[2][j]);
+          JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) store(to + (j * kSpan + i) * kWeightStride, u[i]);
+        }
+      }
+    }
+  }
+
+  void multiply_chunk(int64_t strip, int64_t chunk, int tiles) const {
+    const Strip taps = first_tap(strip, chunk);
+    const Strip next = chunk + 1 < chunks_ ? first_tap(strip, chunk + 1)
+                                           : first_tap(std::min(strip + 1, strips_.end - 1), 0);
+    transform_weights(taps);
+    for (int point = 0; point < kPoints; ++point) {
+      // Each point prefetches a quarter of one of the nine taps.
+      const int64_t quarter = ceil_div(next.depth, 4), row = point / 4 * conv_.inputs + point % 4 * quarter;
+      multiply<kChunk>(inputs_ + (chunk * kPoints + point) * input_stride_, tiles,
+                       {weights_ + point * kWeightStride, taps.panels, taps.depth, kChunk * kPanel},
+                       sums_ + point * sum_stride_, chunk > 0,
+                       {next.data + row * kPanel, next.panels, quarter, next.stride}, [](int, int) {});
+    }
+  }
+
+  // Turns a slot of `sums_` into outputs. False if one of them is not finite.
+  bool write(const Tile tile, int slot, int64_t strip) const {
+    const Output output = conv_.output;  // A copy, which no store can alias.
+    const int64_t width = conv_.window.axes[2].outputs, stride = sum_stride_;
+    const int64_t first = strip * kStrip, count = std::min<int64_t>(kStrip, conv_.outputs - first);
+    Vec poison[kTile] = {};
+    for (int64_t c = 0; c < count; c += kLanes) {
+      const float* from = sums_ + slot * kStrip + c;
+      std::array<Vec, kTile> half[kSpan];
+      JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
+        Six m;
+        JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) m[i] = load(from), from += stride;
+        half[j] = restore(m);
+      }
+      for (int i = 0; i < tile.height; ++i) {
+        const auto y = restore({half[0][i], half[1][i], half[2][i], half[3][i], half[4][i], half[5][i]});
+        JAXRT_UNROLL for (int j = 0; j < kTile; ++j) {
+          poison[j] += 0.0f * y[j];
+          if (j < tile.width) output.write(tile.corner.index + i * width + j, first + c, y[j], count - c);
+        }
+      }
+    }
+    return reduce_sum(poison[0] + poison[1] + poison[2] + poison[3]) == 0;
+  }
+
+  void compute_directly(const Tile* tiles, int count, Range strips) const {
+    Pixel pixels[Direct::kMostPixels];
+    int size = 0;
+    for (const Tile* tile = tiles; tile != tiles + count; ++tile) {
+      for (int i = 0; i < tile->height; ++i) {
+        Pixel pixel = conv_.window.pixel(tile->corner.index + i * conv_.window.axes[2].outputs);
+        for (int j = 0; j < tile->width; ++j, conv_.window.advance(pixel)) pixels[size++] = pixel;
+      }
+      if (tile + 1 == tiles + count || size + kTile * kTile > Direct::kMostPixels) {
+        direct_.compute(pixels, std::exchange(size, 0), 0, strips);
+      }
+    }
+  }
+
+  const Convolution& conv_;
+  const Direct& direct_;
+  const Range tiles_, strips_;
+  const int64_t chunks_, input_stride_, sum_stride_;
+  float* weights_;  // [points, panels, kChunk, kPanel]
+  float* inputs_;   // [chunks, points, tiles, kChunk]
+  float* sums_;     // [points, tiles, kStrip]
+  float* zeros_;    // One pixel of padding.
+};
+
+inline void run(const Call& call, const Convolution& conv, const Direct& direct) {
+  const int64_t tiles = count_tiles(conv.window), strips = conv.strips();
+  const int64_t threads = threads_for(call, tiles * kPoints * conv.inputs * conv.outputs);
+  const Grid grid = Grid::choose(tiles, Task::kMostTiles, strips, strips, threads);
+  call.parallel(grid.tasks(), [&](int64_t i) {
+    Task(conv, direct, grid.rows(tiles, i), grid.strips(strips, i)).run();
+  });
+}
+
+}  // namespace jaxrt::winograd
