@@ -1,6 +1,7 @@
 """A runtime for stateful JAX models."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from jaxrt.errors import CheckpointError, Error, InputError, PulseError
@@ -10,6 +11,7 @@ _HOMES = {
     "formats": ("open_checkpoint",),
     "record": ("StateSink", "StateSource", "flatten_state", "unflatten_state"),
     "runtime": ("Checkpoints", "FrozenSimpleState", "Plan", "Pool", "Session", "SessionState", "Stream"),
+    "runtime.settings": ("cache_compilations", "limit_threads"),
     "tensor": ("RawTensor", "SrcDtype", "TensorDescription", "TensorStatus"),
     "weights": ("load", "match", "save"),
 }
@@ -20,3 +22,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"jaxrt.{home}"), name)
     raise AttributeError(f"module 'jaxrt' has no attribute {name!r}")
+
+
+# The bound must be in place before the user's first array, which may come before any use of jaxrt.
+if os.environ.get("JAXRT_THREADS"):
+    importlib.import_module("jaxrt.runtime.settings").limit_threads_from_environment()

@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from jaxrt.cli import main
+
+# Commands under test, here and in child processes, must not write to the user's home.
+os.environ["JAXRT_CACHE"] = "off"
 
 
 @pytest.fixture

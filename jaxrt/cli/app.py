@@ -15,6 +15,8 @@ COMMANDS: tuple[str, ...] = (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command line, and always ends with `SystemExit`."""
+    from jaxrt.runtime.settings import cache_compilations_unless_off
+
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="Run stateful JAX models.")(lambda: None)
@@ -22,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
         app.command(name)(getattr(importlib.import_module(f"jaxrt.cli.{name}"), name))
     try:
+        cache_compilations_unless_off()
         app(arguments, prog_name="jaxrt")
     except (Error, OSError) as error:
         # Messages quote names from files, which must not reach the terminal as control codes.
