@@ -1,0 +1,57 @@
+"""Many small stateful blocks, where the cost of a turn is nearly all overhead."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxrt
+
+from . import files, memory, plain_jax
+from .harness import Options, agree, race
+from .results import Result
+
+WIDTH = 16
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.linear = nnx.Linear(WIDTH, WIDTH, bias_init=nnx.initializers.normal(0.1), rngs=rngs)
+        self.last = nnx.Cache(jnp.zeros((1, WIDTH)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        self.last[...] = jnp.tanh(self.linear(x) + 0.5 * self.last[...])
+        return self.last[...]
+
+
+def build() -> nnx.Sequential:
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(*(Block(rngs) for _ in range(32)))
+
+
+def _jaxrt() -> Callable[[np.ndarray], np.ndarray]:
+    session = jaxrt.Plan(build(), f"f32[1,{WIDTH}]").session()
+    return lambda x: np.asarray(session.run(x))
+
+
+def blocks(options: Options) -> Iterator[Result]:
+    def step(model: nnx.Sequential, x: jax.Array) -> jax.Array:
+        return model(x)
+
+    turns = {
+        "nnx.jit": plain_jax.nnx_jit(step, (build(),)),
+        "nnx.jit_partial": plain_jax.nnx_jit_partial(step, (build(),)),
+        "split + jax.jit": plain_jax.split_jit(step, (build(),), nnx.Cache),
+        "jaxrt": _jaxrt(),
+    }
+    inputs = files.noise(8, 1, WIDTH)
+    agree({name: [turn(x) for x in inputs] for name, turn in turns.items()})
+    yield Result.of("32 stateful blocks, one turn", race(turns, options, inputs[0]), must=3, goal=10)
+
+
+def blocks_memory(options: Options) -> Iterator[Result]:
+    turn, x, count = _jaxrt(), files.noise(1, WIDTH), options.size(100_000, 10_000)
+    growth = memory.growth_over(lambda: turn(x), count)
+    yield Result(f"Growth of the process over {count:,} turns", growth, "B", limit=memory.FLAT)

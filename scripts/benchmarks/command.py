@@ -1,0 +1,73 @@
+"""The benchmark's command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import report
+from .harness import Options
+from .machine import describe_machine
+from .results import Record
+from .rows import FAMILIES, ROWS, run
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrt", "benchmark")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the chosen rows. The status is 1 if one failed; a missed target is a result, not a failure."""
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if sys.platform != "linux":
+        parser.error("the benchmark reads cores and memory from Linux's /proc")
+    if unknown := [name for name in given.rows if name not in ROWS and name not in FAMILIES]:
+        parser.error(f"no row or family is named {', '.join(unknown)}. See --help for their names.")
+    if given.no_run and not (given.results and given.results.exists()):
+        parser.error("--no-run needs --results to name an existing file")
+
+    record = Record.load(given.results) if given.results and given.results.exists() else None
+    names = [] if given.no_run else _chosen(given.rows)
+    if record is None:
+        record = Record(describe_machine())
+    elif names and record.machine != describe_machine():
+        parser.error(f"{given.results} was measured on another machine or other versions. Name another file.")
+
+    # The same cores for everyone, and no program compiled by an earlier run.
+    os.environ.update(JAX_PLATFORMS="cpu", JAXRT_CACHE="off")
+    for variable in ("JAX_COMPILATION_CACHE_DIR", "JAXRT_THREADS", "PJRT_NPROC", "NPROC"):
+        os.environ.pop(variable, None)
+    options = Options(given.cache, given.quick, given.gtcrn)
+    for name in names:
+        record.rows[name] = run(ROWS[name], options)
+        print(report.as_text(name, record.rows[name]), flush=True)
+        if given.results:
+            record.save(given.results)
+    if given.no_run:
+        print(report.as_markdown(record))
+    if given.docs:
+        report.write_docs(record, given.docs)
+    return int(any(record.rows[name].failed for name in names))
+
+
+def _chosen(names: Sequence[str]) -> list[str]:
+    rows = (row for name in names or ROWS for row in ([name] if name in ROWS else FAMILIES[name][1]))
+    return list(dict.fromkeys(rows))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Measures jaxrt beside its peers, which the `bench` extra installs.",
+        epilog="families and their rows:\n"
+        + "\n".join(f"  {family:12} {' '.join(rows)}" for family, (_, rows) in FAMILIES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help="rows or families to run (default: all)")
+    add("--quick", action="store_true", help="fewer calls and smaller sizes, for tuning")
+    add("--gtcrn", type=Path, metavar="FOLDER", help="holds GTCRN's checkpoint and hand-streamed ONNX file")
+    add("--cache", type=Path, default=CACHE, metavar="FOLDER", help="for generated files (%(default)s)")
+    add("--results", type=Path, metavar="FILE", help="gather results in this JSON file, keeping other rows")
+    add("--no-run", action="store_true", help="only report what --results holds")
+    add("--docs", type=Path, metavar="FOLDER", help="write the tables of benchmarks.md, and benchmark.png")
+    return parser

@@ -1,0 +1,120 @@
+"""From a new process to its first result. Each contender imports only what it needs, so imports are local."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from . import files, memory, peers
+from .harness import Options, agree, in_new_process
+from .results import Result
+
+Start = Callable[[Path], peers.Call]
+CAPACITY = 256
+
+
+def _first_result(
+    start: Start, path: Path, x: np.ndarray, cache: str | None
+) -> tuple[np.ndarray, float, int]:
+    if cache is not None:
+        import jaxrt
+
+        jaxrt.cache_compilations(cache)
+    return start(path)(x), time.monotonic(), memory.peak()
+
+
+def _compare(
+    model: str,
+    x: np.ndarray,
+    ours: tuple[Start, Path],
+    others: dict[str, tuple[Start, Path]],
+    tolerance: float = 1e-3,
+    must: float | None = None,
+) -> Iterator[Result]:
+    outputs, times, peaks, again = {}, {}, {}, "a second start"
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (start, path) in (others | {"jaxrt": ours, again: ours}).items():
+            cache, launched = None if name in others else folder, time.monotonic()
+            outputs[name], ended, peaks[name] = in_new_process(_first_result, start, path, x, cache)
+            times[name] = ended - launched
+    agree(outputs, tolerance)
+    yield Result.of(f"{model}, first result", times, *others)
+    yield Result(f"{model}, second start", times[again], peers={"the first": times["jaxrt"]}, must=must)
+    yield Result.of(f"{model}, peak memory", peaks, *others, unit="B")
+
+
+def start_tcn(options: Options) -> Iterator[Result]:
+    from . import peer_files, subjects
+
+    path = peer_files.tcn_onnx(options, subjects.TCN().layers())
+    x = files.noise(1, 1, subjects.CHANNELS)
+    return _compare("TCN", x, (_tcn, path), {"tract": (peers.tract_stream, path)})
+
+
+def start_gtcrn(options: Options) -> Iterator[Result]:
+    checkpoint, streamed = files.gtcrn_files(options)
+    others = {"ONNX Runtime": (peers.onnx_gtcrn, streamed)}
+    return _compare("GTCRN", files.noise(1, 1, 257, 2), (_gtcrn, checkpoint), others)
+
+
+def start_smollm2(options: Options) -> Iterator[Result]:
+    from . import peer_files
+
+    others = {"llama.cpp BF16": (_llama_cpp, peer_files.smollm2_gguf(options, "BF16"))}
+    ours = _smollm2, files.model_folder(files.SMOLLM2)
+    return _compare("SmolLM2", files.text_ids(files.SMOLLM2, 1, 20), ours, others, 0.03, must=2)
+
+
+def start_minilm(options: Options) -> Iterator[Result]:
+    others = {"ONNX Runtime": (peers.onnx_minilm, files.download(files.MINILM_ONNX, "onnx/model.onnx"))}
+    ours = _minilm, files.model_folder(files.MINILM)
+    return _compare("MiniLM", files.text_ids(files.MINILM, 1, 128), ours, others)
+
+
+def start_resnet18(options: Options) -> Iterator[Result]:
+    from . import peer_files
+
+    others = {"ONNX Runtime": (_onnx_resnet, peer_files.resnet18_onnx(options))}
+    ours = _resnet, files.model_folder(files.RESNET18)
+    return _compare("ResNet-18", files.noise(1, 224, 224, 3), ours, others)
+
+
+def _llama_cpp(path: Path) -> peers.Call:
+    return peers.LlamaCpp(path, CAPACITY).push
+
+
+def _onnx_resnet(path: Path) -> peers.Call:
+    call = peers.onnx_resnet(path)
+    return lambda images: call(images.transpose(0, 3, 1, 2))
+
+
+def _tcn(_: Path) -> peers.Call:
+    from . import subjects
+
+    return subjects.pushing(subjects.pulsed_tcn())
+
+
+def _gtcrn(checkpoint: Path) -> peers.Call:
+    from . import subjects
+
+    return subjects.pushing(subjects.pulsed_gtcrn(checkpoint))
+
+
+def _smollm2(folder: Path) -> peers.Call:
+    from . import subjects
+
+    return subjects.Decoder(subjects.pulsed_language_model(folder, CAPACITY)).push
+
+
+def _minilm(folder: Path) -> peers.Call:
+    from . import subjects
+
+    return subjects.encoding(subjects.minilm(subjects.pretrained(folder)))
+
+
+def _resnet(folder: Path) -> peers.Call:
+    from . import subjects
+
+    return subjects.running(subjects.resnet(subjects.pretrained(folder)))
