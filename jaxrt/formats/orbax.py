@@ -1,0 +1,123 @@
+"""Orbax folders: an item (one pytree), a step (named items), or a run (numbered steps)."""
+
+import re
+from typing import Any
+
+from jaxrt.errors import CheckpointError
+from jaxrt.formats import manifest, orbax_item
+from jaxrt.formats.atomic import current
+from jaxrt.formats.checkpoint import Contents, join
+from jaxrt.formats.limits import blame
+from jaxrt.formats.orbax_item import read_json
+from jaxrt.formats.paths import inside, is_remote
+
+STEP_METADATA = "_CHECKPOINT_METADATA"
+RUN_WEIGHTS = "weights"
+"""The folder, beside the steps of a run, that holds the weights which all of them share."""
+
+_STEP_NAME = re.compile(r"(?:[^.]*[_-])?(\d+)")
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+def is_checkpoint(folder: Any) -> bool:
+    """Whether `folder` is an item or a step."""
+    if (folder / STEP_METADATA).exists() or orbax_item.is_item(folder):
+        return True
+    # Old steps have no metadata of their own.
+    return folder.is_dir() and any(
+        not _STEP_NAME.fullmatch(child.name)
+        and orbax_item.is_item(child)
+        and not (child / STEP_METADATA).exists()
+        for child in _subfolders(folder)
+    )
+
+
+def newest_step(run: Any) -> Any:
+    """The finished step with the highest number, or `None`."""
+    numbered = [
+        (int(m[1]), child.name) for child in _subfolders(run) if (m := _STEP_NAME.fullmatch(child.name))
+    ]
+    steps = (inside(run, name) for _, name in sorted(numbered, reverse=True))
+    return next((step for step in steps if is_checkpoint(step) and _is_finished(step)), None)
+
+
+def _is_finished(step: Any) -> bool:
+    # An object store cannot rename, so there Orbax writes a step in place and marks it at the end.
+    return not is_remote(step) or (step / "commit_success.txt").exists()
+
+
+def _subfolders(folder: Any) -> list[Any]:
+    children = sorted(folder.iterdir(), key=lambda child: child.name)
+    return [c for c in children if c.is_dir() and _UNFINISHED not in c.name and c.name[0] != "."]
+
+
+def read_manifest(step: Any) -> dict[str, Any] | None:
+    """The manifest of a step that jaxrt wrote, else `None`."""
+    return manifest.parse(_custom_metadata(step))
+
+
+def _custom_metadata(step: Any) -> Any:
+    return read_json(step, STEP_METADATA).get("custom_metadata") if (step / STEP_METADATA).exists() else None
+
+
+def read(folder: Any) -> Contents:
+    """An item or a step. A session that is a step of a run comes with the run's weights."""
+    with blame(folder):
+        if _UNFINISHED in folder.name:
+            raise CheckpointError("it is an Orbax save that never finished")
+        fields = read_manifest(folder)
+        if fields is None:
+            return _read_stored(folder)
+        contents = _read_own(folder, fields)
+        shared = current(folder.parent / RUN_WEIGHTS)
+        if fields["kind"] == "session" and not fields["has_weights"] and _STEP_NAME.fullmatch(folder.name):
+            theirs = read_manifest(shared) if shared.is_dir() else None
+            if theirs and theirs["kind"] == "session" and theirs["digest"] == fields["digest"]:
+                for raw in _read_own(inside(folder.parent, shared.name), theirs).tensors.values():
+                    if raw.name.startswith(f"{manifest.ITEM}.weights"):
+                        contents.add(raw)
+        return contents
+
+
+def read_leaves(step: Any, fields: dict[str, Any]) -> list[Any]:
+    """One lazy tensor for each of the leaves in a step's manifest."""
+    return manifest.decode(step, fields, _read_stored(step))
+
+
+def _read_own(step: Any, fields: dict[str, Any]) -> Contents:
+    if fields["kind"] == "session":
+        prefixes = (join(manifest.ITEM, "weights"), join(manifest.ITEM, "tensors"))
+        metadata = {key: fields[key] for key in ("turns", "resolved_symbols", "digest", "facts")}
+        contents = Contents("session", "flax", metadata=metadata, model_prefixes=prefixes)
+    else:
+        contents = Contents("orbax", fields["framework"], metadata=fields["metadata"])
+        contents.scalars = {join(manifest.ITEM, name): value for name, value in fields["scalars"].items()}
+        contents.model_prefixes = (manifest.ITEM,)
+    for raw in read_leaves(step, fields):
+        contents.add(raw)
+    return contents
+
+
+def _read_stored(folder: Any) -> Contents:
+    custom = _custom_metadata(folder)
+    contents = Contents("orbax", "flax", metadata=dict(custom) if isinstance(custom, dict) else {})
+    if orbax_item.is_item(folder):
+        contents.include(orbax_item.read(folder))
+        return contents
+    items = [inside(folder, child.name) for child in _subfolders(folder)]
+    if not items:
+        raise CheckpointError("it is damaged: it is an Orbax step with no items")
+    handlers = (
+        read_json(folder, STEP_METADATA).get("item_handlers") if (folder / STEP_METADATA).exists() else None
+    )
+    for name, handler in handlers.items() if isinstance(handlers, dict) else ():
+        if re.search("PyTree|Standard", str(handler)) and not orbax_item.is_item(inside(folder, name)):
+            raise CheckpointError(f"it is damaged: its item {name!r} is missing or incomplete")
+    for item in items:
+        if orbax_item.is_item(item):
+            contents.include(orbax_item.read(item), item.name)
+        elif names := [name for name in ("metadata", "data.json") if (item / name).exists()]:
+            contents.metadata[item.name] = read_json(item, names[0])
+        else:
+            contents.skipped[item.name] = "an Orbax item that is neither a pytree nor JSON"
+    return contents

@@ -1,0 +1,114 @@
+"""Saves with Orbax. This is the only module that imports it."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxrt.errors import CheckpointError
+from jaxrt.formats import manifest, orbax, orbax_item
+from jaxrt.formats.atomic import current, replacing_folder
+from jaxrt.formats.checkpoint import Contents
+from jaxrt.formats.limits import blame
+from jaxrt.formats.paths import absolute
+
+_MESSAGE_BYTES = 8192
+_STEP_FILES = {orbax.STEP_METADATA, "commit_success.txt", "orbax.checkpoint", ".DS_Store"}
+
+
+def orbax_api() -> Any:
+    """`orbax.checkpoint.v1`, which takes over half a second to import."""
+    from orbax.checkpoint import v1
+
+    return v1
+
+
+def write(path: Any, contents: Contents) -> None:
+    arrays = {
+        name: raw.numpy() if raw.origin is None else raw.origin for name, raw in contents.tensors.items()
+    }
+    fields = {"framework": contents.framework, "scalars": contents.scalars, "metadata": contents.metadata}
+    encoded = manifest.encode({"": arrays}, {"kind": "tensors", **fields})
+    # The manifest has the scalars at full width. These copies are for Orbax's own readers.
+    for name, value in contents.scalars.items():
+        if not isinstance(value, int) or abs(value) < 2**63:
+            encoded.tree.setdefault(manifest.key(name), value)
+    save(path, encoded)
+
+
+def save(path: Any, encoded: manifest.Encoded) -> None:
+    """Writes a checkpoint over whichever one is at `path`. Under `jax.distributed`, every process calls this."""
+    with blame(path, "write"), contextlib.ExitStack() as swap:
+
+        def begin() -> str:
+            _check_replaceable(path)
+            return os.fspath(swap.enter_context(replacing_folder(path)))
+
+        new = absolute(_on_first_process(begin))
+        try:
+            orbax_api().save(new, encoded.tree, custom_metadata=encoded.custom_metadata)
+        except Exception as error:
+            raise _plainer(error) from error
+        _on_first_process(lambda: swap.close() or "")
+
+
+def _check_replaceable(path: Any) -> None:
+    """A save may delete an Orbax checkpoint or an empty folder, and nothing else."""
+    if not path.exists() or current(path) != path:
+        return
+    if not path.is_dir():
+        raise CheckpointError("a file is there, and this checkpoint is a folder. Choose another path.")
+    names = {entry.name for entry in path.iterdir()}
+    if names & {orbax.STEP_METADATA, "orbax.checkpoint"} or "_METADATA" in names:
+        names -= _STEP_FILES | _items(path) | _own_files(path)
+    if names:
+        raise CheckpointError(
+            f"that folder holds {sorted(names)[0]!r}, which is not part of a checkpoint and would be lost. "
+            "Move it, or choose another path."
+        )
+
+
+def _items(step: Any) -> set[str]:
+    with contextlib.suppress(CheckpointError, AttributeError):  # A damaged checkpoint can be replaced.
+        if isinstance(items := orbax_item.read_json(step, orbax.STEP_METADATA).get("item_handlers"), dict):
+            return {manifest.ITEM, *items}
+    return {manifest.ITEM}
+
+
+def _own_files(item: Any) -> set[str]:
+    """The entries of a checkpoint that is a bare pytree."""
+    names = {"_METADATA", "_sharding", "_strings.json", "array_metadatas", "manifest.ocdbt", "d"}
+    found = {entry.name for entry in item.iterdir() if entry.name.startswith("ocdbt.process_")}
+    return names | found if (item / "_METADATA").exists() else set()
+
+
+def _plainer(error: Exception) -> Exception:
+    """TensorStore buries the system's message in a long one."""
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):
+        if os.strerror(code) in str(error):
+            return OSError(code, os.strerror(code))
+    return error
+
+
+def _on_first_process(action: Callable[[], str]) -> str:
+    """Runs `action` on one process, and gives its result or its error to them all."""
+    import jax
+
+    if jax.process_count() == 1:
+        return action()
+    from jax.experimental import multihost_utils
+
+    message = b""
+    if jax.process_index() == 0:
+        try:
+            message = b"+" + os.fsencode(action())
+        except Exception as error:
+            message = b"-" + os.fsencode(str(error))
+    padded = np.frombuffer(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)
+    text = os.fsdecode(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes().rstrip(b"\0"))
+    if text.startswith("-"):
+        raise CheckpointError(text[1:])
+    return text[1:]

@@ -1,0 +1,118 @@
+"""Opens any source of tensors."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxrt.errors import CheckpointError
+from jaxrt.formats import hub, orbax, safetensors, shards
+from jaxrt.formats.atomic import current
+from jaxrt.formats.checkpoint import Checkpoint, Contents
+from jaxrt.formats.detect import HEAD_BYTES, detect
+from jaxrt.formats.folders import choose_weights, shard_names
+from jaxrt.formats.limits import blame, check_header
+from jaxrt.formats.paths import PathLike, absolute, inside, is_remote
+from jaxrt.formats.span import File, Span
+from jaxrt.formats.tree import read_tree
+
+_READERS: dict[str, Callable[[Span], Contents]] = {
+    "safetensors": safetensors.read,
+}
+
+
+def open_checkpoint(source: PathLike | Sequence[PathLike] | Mapping[Any, Any]) -> Checkpoint:
+    """Lists the tensors of a checkpoint, under their stored names, without reading their data.
+
+    `source` is a file, a folder (a model folder, an Orbax item, step or run, or a saved session), a
+    list of shards, `"hf://owner/name"`, or a mapping of arrays, which may be nested. The content decides
+    the format. Nothing that a file names is imported or run. Any fault is a `CheckpointError`.
+    """
+    if isinstance(source, Checkpoint):
+        return source.borrowed()
+    if isinstance(source, Mapping):
+        with blame("the mapping"):
+            return Checkpoint("the mapping", read_tree(source, "mapping"))
+    if isinstance(source, str | os.PathLike):
+        path = _located(source)
+        with blame(path):
+            return Checkpoint(os.fspath(source), _read_path(path))
+    if isinstance(source, Sequence) and all(isinstance(shard, str | os.PathLike) for shard in source):
+        label = f"[{', '.join(map(os.fspath, source))}]"
+        with blame(label):
+            return Checkpoint(label, _read_shards([_located(shard) for shard in source]))
+    raise CheckpointError(
+        f"cannot open a {type(source).__name__} as a checkpoint. Pass a path, a list of paths, "
+        '"hf://owner/name" or a mapping of arrays.'
+    )
+
+
+def _located(source: PathLike) -> Any:
+    return (
+        hub.download(source)
+        if isinstance(source, str) and source.startswith(hub.SCHEME)
+        else absolute(source)
+    )
+
+
+def _read_path(path: Any) -> Contents:
+    path = current(path)
+    if is_remote(path) or path.is_dir():
+        return _read_folder(path)
+    return _read_file(path, whole=True)
+
+
+def _read_folder(folder: Any) -> Contents:
+    if orbax.is_checkpoint(folder):
+        return orbax.read(folder)
+    if is_remote(folder):
+        if step := orbax.newest_step(folder):
+            return orbax.read(step)
+        raise CheckpointError("no Orbax checkpoint is there. Other formats must be copied to a local disk.")
+    names = sorted(path.name for path in folder.iterdir() if not path.is_dir())
+    chosen = choose_weights(names)
+    if not chosen and (step := orbax.newest_step(folder)):
+        return orbax.read(step)
+    chosen = chosen or [name for name in names if _looks_like_weights(folder, name)]
+    if not chosen:
+        raise CheckpointError(f"the folder holds no checkpoint. Its files: {', '.join(names[:20]) or 'none'}")
+    if chosen[1:] and chosen != shard_names(chosen[0]):
+        raise CheckpointError(f"it holds several checkpoints: {', '.join(chosen[:20])}. Name one of them.")
+    paths = shards.shard_paths(folder, chosen)
+    return _read_shards(paths) if paths[1:] else _read_file(paths[0], whole=True)
+
+
+def _looks_like_weights(folder: Path, name: str) -> bool:
+    try:
+        return name[0] != "." and detect(File(inside(folder, name)).span().head(HEAD_BYTES)) != "index"
+    except (CheckpointError, OSError):
+        return False
+
+
+def _read_shards(paths: Sequence[Path]) -> Contents:
+    if len(paths) == 1:
+        return _read_path(paths[0])
+    return shards.merged([_read_file(path) for path in paths])
+
+
+def _read_file(path: Path, whole: bool = False) -> Contents:
+    """One file. With `whole`, an index or a first GGUF shard brings the other shards with it."""
+    with blame(path):
+        file = File(path)
+        try:
+            contents = _read_span(file.span(), whole)
+        except BaseException:
+            file.close()
+            raise
+        contents.files.append(file)
+        return contents
+
+
+def _read_span(span: Span, whole: bool) -> Contents:
+    kind = detect(span.head(HEAD_BYTES))
+    if kind != "index":
+        return _READERS[kind](span)
+    if not whole:
+        raise CheckpointError("it is JSON, where a shard should be")
+    check_header(span.size)
+    return shards.read_indexed(span.source.path.parent, span.read(), _read_file)

@@ -1,0 +1,97 @@
+"""safetensors: a JSON header, then the tensors' bytes."""
+
+import itertools
+import json
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrt.errors import CheckpointError
+from jaxrt.formats import notes
+from jaxrt.formats.checkpoint import Contents
+from jaxrt.formats.limits import check_count, check_header, parse_json
+from jaxrt.formats.span import Cursor, Span
+from jaxrt.tensor import RawTensor, SrcDtype
+
+_DTYPES = {
+    "BOOL": SrcDtype.BOOL,
+    "BF16": SrcDtype.BFLOAT16,
+    "C64": SrcDtype.COMPLEX64,
+    "F8_E4M3": SrcDtype.FLOAT8_E4M3FN,
+    "F8_E4M3FNUZ": SrcDtype.FLOAT8_E4M3FNUZ,
+    "F8_E5M2": SrcDtype.FLOAT8_E5M2,
+    "F8_E5M2FNUZ": SrcDtype.FLOAT8_E5M2FNUZ,
+    "F8_E8M0": SrcDtype.FLOAT8_E8M0FNU,
+    **{f"F{bits}": SrcDtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": SrcDtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": SrcDtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_FRAMEWORKS = {"pt": "torch", "flax": "flax", "tf": "keras"}
+
+
+def read(span: Span) -> Contents:
+    cursor = Cursor(span)
+    size = cursor.number("<Q")
+    check_header(size)
+    text = cursor.skip(size, "its header").read()
+    check_count(text.count(b'"data_offsets"'))
+    header, body = parse_json(text), span.part(cursor.position)
+    metadata = dict(header.pop("__metadata__", None) or {})
+    contents = Contents("safetensors", _FRAMEWORKS.get(metadata.get("format", "")), metadata=metadata)
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        if not all(type(number) is int for number in (start, end, *entry["shape"])):
+            raise CheckpointError(f"the shape and offsets of tensor {name!r} are not all integers")
+        data = body.part(start, end - start, f"tensor {name!r}")
+        if entry["dtype"] == "F4":
+            contents.add(_nibbles(name, entry["shape"], data))
+        elif entry["dtype"] in _DTYPES:
+            contents.add(data.tensor(name, entry["shape"], _DTYPES[entry["dtype"]]))
+        else:
+            raise CheckpointError(f"tensor {name!r} has the unknown dtype {entry['dtype']!r}")
+    ranges = sorted((*entry["data_offsets"], name) for name, entry in header.items())
+    for (_, end, first), (start, _, second) in itertools.pairwise(r for r in ranges if r[0] != r[1]):
+        if start < end:
+            raise CheckpointError(f"it is damaged: tensors {first!r} and {second!r} overlap")
+    notes.apply_notes(contents)
+    return contents
+
+
+def _nibbles(name: str, shape: list[int], data: Span) -> RawTensor:
+    def unpack() -> NDArray[Any]:
+        packed = data()
+        return np.stack([packed & 15, packed >> 4], axis=-1)
+
+    raw = RawTensor(name, shape, SrcDtype.FLOAT4_E2M1FN, unpack)
+    if math.prod(raw.shape) != 2 * data.size:
+        raise CheckpointError(f"{raw!r} does not fit the {data.size:,} bytes that the file gives it")
+    return raw
+
+
+def write(file: BinaryIO, contents: Contents) -> None:
+    if "__metadata__" in contents.tensors:
+        raise CheckpointError("safetensors reserves the name '__metadata__'. Rename that tensor.")
+    stored = {name: notes.carrier(raw, _CODES) for name, raw in contents.tensors.items()}
+    contents = notes.with_notes(contents, stored)
+    metadata = {k: v if isinstance(v, str) else json.dumps(v) for k, v in contents.metadata.items()}
+    metadata |= {"format": code for code, name in _FRAMEWORKS.items() if name == contents.framework}
+    # Widest first, so that each tensor is aligned: the format allows no padding between them.
+    order = sorted(stored.values(), key=lambda raw: -raw.dtype.numpy.itemsize)
+    ends = dict(zip((r.name for r in order), itertools.accumulate(r.nbytes for r in order), strict=True))
+    header = {
+        name: {
+            "dtype": _CODES[raw.dtype],
+            "shape": raw.shape,
+            "data_offsets": [ends[name] - raw.nbytes, ends[name]],
+        }
+        for name, raw in stored.items()
+    }
+    text = json.dumps({"__metadata__": metadata, **header}, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    check_header(len(text))
+    file.write(len(text).to_bytes(8, "little") + text)
+    for raw in order:
+        file.write(raw.read().data)

@@ -1,0 +1,59 @@
+"""Joins the files of a checkpoint that is split into shards."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxrt.errors import CheckpointError
+from jaxrt.formats.checkpoint import Contents
+from jaxrt.formats.limits import check_count, parse_json
+from jaxrt.formats.paths import inside
+
+ReadFile = Callable[[Path], Contents]
+
+
+def read_index(text: bytes) -> dict[str, Any]:
+    """An index file, whose `weight_map` gives each tensor's shard."""
+    index: dict[str, Any] = parse_json(text)
+    if not isinstance(index.get("weight_map"), dict):
+        raise CheckpointError(
+            f"it is JSON with no `weight_map`, so it is no checkpoint or index of shards: {text[:120]!r}"
+        )
+    check_count(len(index["weight_map"]))
+    return index
+
+
+def shard_paths(folder: Path, names: Sequence[str]) -> list[Path]:
+    paths = [inside(folder, name) for name in names]
+    if missing := [name for name, path in zip(names, paths, strict=True) if not path.exists()]:
+        more = f", like {len(missing) - 1} more" if missing[1:] else ""
+        raise CheckpointError(f"its shard {missing[0]} is missing{more}. Download every shard to one folder.")
+    return paths
+
+
+def merged(shards: Sequence[Contents]) -> Contents:
+    if not shards:
+        raise CheckpointError("it lists no shards")
+    first = shards[0]
+    for shard in shards[1:]:
+        first.include(shard)
+    return first
+
+
+def read_indexed(folder: Path, text: bytes, read_file: ReadFile) -> Contents:
+    """The tensors of all the shards that an index names."""
+    index = read_index(text)
+    homes: dict[str, str] = index["weight_map"]
+    names = list(dict.fromkeys(homes.values()))
+    shards = dict(zip(names, map(read_file, shard_paths(folder, names)), strict=True))
+    for tensor, home in homes.items():
+        # Flax's indices join keys with slashes.
+        if not any(name in shards[home].tensors for name in (tensor, tensor.replace("/", "."))):
+            raise CheckpointError(f"it puts tensor {tensor!r} in the shard {home}, which does not have it")
+    for name, shard in shards.items():
+        # Where two shards have a tensor, the index says which one counts.
+        shard.tensors = {key: raw for key, raw in shard.tensors.items() if homes.get(key, name) == name}
+    contents = merged(list(shards.values()))
+    for key, value in (index.get("metadata") or {}).items():
+        contents.metadata.setdefault(key, value)
+    return contents
