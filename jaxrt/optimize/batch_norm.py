@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrt.graph import Operation, Value, bind
+from jaxrt.graph import Operation, bind
 from jaxrt.optimize.channels import other_operand, per_channel
 from jaxrt.optimize.editor import Editor
 
