@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrt.errors import CheckpointError
+from jaxrt.formats import msgpack
 from jaxrt.formats.checkpoint import Contents
 from jaxrt.formats.limits import blame, check_count, check_depth, check_header, parse_json
 from jaxrt.formats.paths import inside, is_remote
@@ -81,8 +82,6 @@ def _read_aggregate(folder: Any) -> Contents:
     """Old checkpoints keep small leaves in one msgpack file, with a placeholder for each of the others."""
     if not (folder / _AGGREGATE).exists() or (folder / _AGGREGATE).is_dir():
         return Contents("orbax")
-    from jaxrt.formats import msgpack
-
     path = inside(folder, _AGGREGATE)
     if is_remote(path):
         return msgpack.read(Memory(path, path.read_bytes()).span())

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrt.errors import CheckpointError
-from jaxrt.formats import hub, orbax, safetensors, shards
+from jaxrt.formats import gguf, hub, keras, msgpack, npy, onnx, orbax, pytorch, safetensors, shards, zipped
 from jaxrt.formats.atomic import current
 from jaxrt.formats.checkpoint import Checkpoint, Contents
 from jaxrt.formats.detect import HEAD_BYTES, detect
@@ -17,7 +17,14 @@ from jaxrt.formats.span import File, Span
 from jaxrt.formats.tree import read_tree
 
 _READERS: dict[str, Callable[[Span], Contents]] = {
+    "gguf": gguf.read,
+    "hdf5": keras.read,
+    "msgpack": msgpack.read,
+    "npy": npy.read_npy,
+    "onnx": onnx.read,
+    "pickle": pytorch.read_pickle,
     "safetensors": safetensors.read,
+    "zip": zipped.read,
 }
 
 
@@ -105,7 +112,7 @@ def _read_file(path: Path, whole: bool = False) -> Contents:
             file.close()
             raise
         contents.files.append(file)
-        return contents
+        return shards.with_later_splits(path, contents, _read_file) if whole else contents
 
 
 def _read_span(span: Span, whole: bool) -> Contents:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxrt.errors import CheckpointError
 from jaxrt.formats.checkpoint import Contents
+from jaxrt.formats.folders import shard_names
 from jaxrt.formats.limits import check_count, parse_json
 from jaxrt.formats.paths import inside
 
@@ -37,7 +38,25 @@ def merged(shards: Sequence[Contents]) -> Contents:
     first = shards[0]
     for shard in shards[1:]:
         first.include(shard)
+    if first.format == "gguf" and shards[1:]:
+        promised = first.metadata.get("split.tensors.count", len(first.tensors))
+        if promised != len(first.tensors):
+            raise CheckpointError(f"its shards hold {len(first.tensors)} tensors, but promise {promised}")
     return first
+
+
+def with_later_splits(path: Path, first: Contents, read_file: ReadFile) -> Contents:
+    """The whole set if `first` is the first shard of a split GGUF file, else `first` alone."""
+    count = first.metadata.get("split.count", 0) if first.format == "gguf" else 0
+    if count < 2 or first.metadata.get("split.no", 0):
+        return first
+    names = shard_names(path.name)
+    if len(names) != count or names[0] != path.name:
+        raise CheckpointError(
+            f"it is the first of {count} shards, and the others are missing or cannot be found by name. "
+            f"Name it like model-00001-of-{count:05}.gguf, or pass a list of all the shards."
+        )
+    return merged([first, *map(read_file, shard_paths(path.parent, names[1:]))])
 
 
 def read_indexed(folder: Path, text: bytes, read_file: ReadFile) -> Contents:

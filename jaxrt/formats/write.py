@@ -1,11 +1,12 @@
 """Writes named tensors in the format that a path's suffix names."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
 from jaxrt.errors import CheckpointError
-from jaxrt.formats import notes, orbax_writer, safetensors
+from jaxrt.formats import gguf_writer, notes, npy, orbax_writer, safetensors
 from jaxrt.formats.atomic import replacing_file
 from jaxrt.formats.checkpoint import Contents, Scalar
 from jaxrt.formats.limits import blame
@@ -13,6 +14,8 @@ from jaxrt.formats.paths import PathLike, absolute, is_remote
 from jaxrt.tensor import RawTensor
 
 _WRITERS: dict[str, Callable[[BinaryIO, Contents], None]] = {
+    "gguf": gguf_writer.write,
+    "npz": npy.write_npz,
     "safetensors": safetensors.write,
 }
 
@@ -40,7 +43,8 @@ def write_checkpoint(
     with blame(os.fspath(path), "write"):
         target = absolute(path)
         contents = Contents(format_for(path), framework, scalars=dict(scalars or {}))
-        contents.metadata = {key: value for key, value in (metadata or {}).items() if key != notes.KEY}
+        contents.metadata = copy.copy(metadata) if isinstance(metadata, dict) else dict(metadata or {})
+        contents.metadata.pop(notes.KEY, None)
         for name, raw in tensors.items():
             if name in contents.scalars:
                 raise CheckpointError(f"{name!r} is both a tensor and a scalar")
