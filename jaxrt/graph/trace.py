@@ -32,7 +32,7 @@ def trace(
 ) -> Graph:
     """Traces `step` on anything with a shape and a dtype, `Value`s included.
 
-    Nested calls are inlined, which drops their custom derivatives, unless `flat` is false.
+    Nested calls are inlined. If `flat` is false, those that change derivatives are kept.
     """
     written: list[str] = []
 
@@ -139,13 +139,14 @@ def _append(
     for equation in jaxpr.eqns:
         arguments = tuple(map(read, equation.invars))
         place = (equation.source_info, *origin)
-        inner = _callee(equation.primitive.name, equation.params) if flat else None
+        kind = equation.primitive.name
+        inner = _callee(kind, equation.params) if flat or kind == "jit" else None
         if inner is None:
             outputs = tuple(Value(var.aval) for var in equation.outvars)
             operations.append(
                 Operation(equation.primitive, arguments, outputs, equation.params, place, equation.ctx)
             )
         else:
-            outputs = _append(operations, inner, arguments, place, constants, flat=True)
+            outputs = _append(operations, inner, arguments, place, constants, flat=flat)
         values.update(zip(equation.outvars, outputs, strict=True))
     return tuple(map(read, jaxpr.outvars))

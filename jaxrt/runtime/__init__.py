@@ -1,1 +1,10 @@
-"""."""
+"""Plans, and the sessions, streams and pools that run them."""
+
+from jaxrt.runtime.plan import Plan
+from jaxrt.runtime.pool import Pool
+from jaxrt.runtime.session import Session
+from jaxrt.runtime.state import FrozenSimpleState, SessionState
+from jaxrt.runtime.streaming.plan import PulsedPlan
+from jaxrt.runtime.streaming.stream import Stream
+
+__all__ = ["FrozenSimpleState", "Plan", "Pool", "PulsedPlan", "Session", "SessionState", "Stream"]

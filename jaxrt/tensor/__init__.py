@@ -2,5 +2,7 @@
 
 from jaxrt.tensor.dtypes import SrcDtype
 from jaxrt.tensor.raw import RawTensor
+from jaxrt.tensor.signature import Shapes, Signature
+from jaxrt.tensor.spec import Spec, conform, format_sizes
 
-__all__ = ["RawTensor", "SrcDtype"]
+__all__ = ["RawTensor", "Shapes", "Signature", "Spec", "SrcDtype", "conform", "format_sizes"]

@@ -1,0 +1,126 @@
+"""Builds an engine from the user's objects, and gives it other values."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrt.errors import Error, InputError
+from jaxrt.optimize import Target
+from jaxrt.record import Record, flatten_state, flax_nodes, split
+from jaxrt.runtime import closures
+from jaxrt.runtime.binding import Binding
+from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.leaves import fitted
+from jaxrt.runtime.placement import Placement, mesh_of
+from jaxrt.runtime.session import BaseSession
+from jaxrt.runtime.state import FrozenSimpleState
+from jaxrt.runtime.tracer import Tracer
+from jaxrt.runtime.weights import Weights
+from jaxrt.tensor import Signature
+
+_MODES = {"weight_dtype": ("bfloat16", "int8"), "compute_dtype": ("bfloat16",)}
+
+
+def assemble(
+    fn: Any,
+    signature: Signature,
+    bind: Mapping[str, Any] | None,
+    carry: Any,
+    sizes: Mapping[str, int],
+    device: Any,
+    mesh: Any,
+    **modes: Any,
+) -> Engine:
+    """Traces the model once, and puts its weights and initial state on the devices."""
+    binding, record = Binding.of(fn, bind, carry)
+    leaves = binding.traced(record.leaves)
+    if device is None and mesh is None:
+        mesh = mesh_of([*leaves.values(), *signature.specs])
+    placement = Placement.of(device, mesh)
+    target = Target(placement.platform, placement.platform == "cpu" and mesh is None, **_modes(modes))
+    arrays = {name: _placed(name, leaf, record, placement) for name, leaf in leaves.items()}
+    tracer = Tracer(fn, binding, arrays, signature, sizes, placement)
+    arrays.update((name, _placed(name, leaf, record, placement)) for name, leaf in tracer.closed.items())
+    weights = {name: array for name, array in arrays.items() if name not in tracer.state}
+    tensors = {name: _settled(arrays[name], tracer.leaves[name]) for name in leaves if name in tracer.state}
+    return Engine(tracer, placement, target, Weights(weights, placement), tensors)
+
+
+def with_values(engine: Engine, source: Any, prefix: str | None) -> Engine:
+    """The same engine, with the values that `source` has for its weights and its initial state."""
+    values, whole = _named_values(source)
+    if prefix:
+        start = f"{prefix}."
+        inside = {name.removeprefix(start): x for name, x in values.items() if name.startswith(start)}
+        if not inside:
+            tops = sorted({name.partition(".")[0] for name in values})
+            raise InputError(f"the source has nothing under the prefix {prefix!r}; it has {tops[:8]}.")
+        values = inside
+    wanted = {**engine.weights.structs, **engine.structs}
+    if whole:
+        _check_whole(values, engine)
+        values = {name: value for name, value in values.items() if name in wanted}
+    arrays = {
+        name: engine.placement.put(array, wanted[name].sharding)
+        for name, array in fitted(values, wanted, "weight").items()
+    }
+    weights = {name: arrays[name] if name in arrays else engine.weights[name] for name in engine.weights}
+    tensors = {name: arrays.get(name, leaf) for name, leaf in engine.tensors.items()}
+    return replace(engine, weights=Weights(weights, engine.placement), tensors=tensors)
+
+
+def _named_values(source: Any) -> tuple[dict[str, Any], bool]:
+    """The leaves of `source`, and whether it stands for a whole model."""
+    if isinstance(source, BaseSession):
+        source = source.freeze()
+    if isinstance(source, FrozenSimpleState):
+        return {**(source.plan.weights if source.plan else {}), **source.tensors}, True
+    if isinstance(source, Mapping):
+        sink = flatten_state(source if jax.tree.structure(source).num_nodes > 1 else dict(source))
+        return dict([*sink.tensors, *sink.scalars]), False
+    return split([("", source)], module_hooks=False)[0].leaves, True
+
+
+def _check_whole(values: Mapping[str, Any], engine: Engine) -> None:
+    own = [name for name in engine.weights if not name.startswith(f"{closures.PREFIX}.")]
+    missing = [name for name in own if name not in values]
+    if missing or values.keys().isdisjoint([*engine.weights, *engine.tensors]):
+        raise InputError(
+            f"the source lacks {missing[:4] or 'every leaf of the plan'}; it has names such as "
+            f"{list(values)[:4]}. Pass prefix= to pick a part of it, or a mapping to change only some weights."
+        )
+
+
+def _placed(name: str, leaf: Any, record: Record, placement: Placement) -> jax.Array:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise Error(f"{name!r} is abstract and has no values. Fill the model first, with jaxrt.load.")
+    if isinstance(leaf, jax.core.Tracer):
+        raise Error(f"{name!r} is being traced. Make the plan outside jit, and call plan.step inside.")
+    if isinstance(leaf, int) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu"):
+        dtype = jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
+        fitted({name: leaf}, {name: jax.ShapeDtypeStruct(np.shape(leaf), dtype)}, "leaf")
+    if isinstance(leaf, int | float):
+        leaf = jnp.asarray(leaf)  # It stays weakly typed, as it is for the eager model.
+    variable = record.variables.get(name) if placement.mesh else None
+    declared = None if variable is None else flax_nodes.declared_spec(variable)
+    try:
+        return placement.put(leaf, placement.sharding(getattr(leaf, "sharding", None), declared))
+    except (ValueError, TypeError) as error:
+        raise Error(f"cannot place {name!r} on the plan's devices: {error}") from error
+
+
+def _settled(array: jax.Array, struct: jax.ShapeDtypeStruct) -> jax.Array:
+    return array.astype(struct.dtype) if jax.typeof(array).weak_type else array
+
+
+def _modes(modes: Mapping[str, Any]) -> dict[str, Any]:
+    names = {}
+    for option, value in modes.items():
+        names[option] = value if value is None or isinstance(value, str) else jnp.dtype(value).name
+        if names[option] not in (None, *_MODES[option]):
+            raise Error(f"{option} cannot be {value!r}. Leave it out, or pass one of {_MODES[option]}.")
+    return names

@@ -1,0 +1,48 @@
+"""Where a session stands, in the packed form that programs take."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.packing import Buffers, Layout
+from jaxrt.runtime.state import FrozenSimpleState, SessionState
+
+ALL = -1
+EMPTY: Mapping[Any, Any] = MappingProxyType({})
+
+
+class Moment(NamedTuple):
+    """A session swaps one for the next in a single assignment, so a turn happens whole or not at all."""
+
+    layout: Layout
+    buffers: Buffers
+    shared: int
+    """A bit for each buffer that others may hold, and that must so be copied before it is donated."""
+    turns: int
+    sizes: Mapping[str, int]
+    inputs: Mapping[int, Any] = EMPTY
+    values: Mapping[int, Any] = EMPTY
+    stream: Any = None
+    """For a stream, its `Place`."""
+
+
+class Runner(Protocol):
+    """The part of a plan that knows its state."""
+
+    engine: Engine
+
+    def start(self) -> Moment:
+        """The initial state."""
+
+    def resume(self, state: SessionState | FrozenSimpleState, origin: str) -> Moment:
+        """Raises `CheckpointError` if `state` does not fit. `origin` names it there."""
+
+    def show(self, moment: Moment) -> SessionState:
+        """The state as the user sees it. It shares the large buffers."""
+
+
+def with_leaves(moment: Moment, changes: Mapping[str, Any]) -> Moment:
+    """The same moment with other values for some leaves."""
+    leaves = {**moment.layout.unpack(moment.buffers), **changes}
+    return moment._replace(buffers=moment.layout.pack(leaves), shared=ALL)

@@ -1,0 +1,165 @@
+"""Plans: a model, traced once and compiled on demand."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+
+from jaxrt.errors import InputError
+from jaxrt.runtime.assemble import assemble, with_values
+from jaxrt.runtime.binding import NO_CARRY
+from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.moment import Moment, Runner
+from jaxrt.runtime.pool import SessionPool
+from jaxrt.runtime.pure import PureSteps
+from jaxrt.runtime.session import Session
+from jaxrt.runtime.state import FrozenSimpleState, SessionState
+from jaxrt.runtime.turns import Turns
+from jaxrt.tensor import Signature
+
+if TYPE_CHECKING:
+    from jaxrt.runtime.streaming.plan import PulsedPlan
+
+State = SessionState | FrozenSimpleState
+
+
+class Plan:
+    """A model, ready to run in any number of sessions. It is safe to share between threads.
+
+    Args:
+        fn: An `nnx.Module`, a bound Linen module, a method of either, or any JAX function.
+        inputs: One for each argument: a spec such as `"f32[B,2*T+1,80]"`, a `jax.ShapeDtypeStruct`,
+            an example array, or a pytree of these.
+        bind: Named Flax objects or pytrees, passed to `fn` first. The names prefix their leaves.
+        carry: Explicit state. As in `lax.scan`, `fn(*bound, carry, *inputs)` returns `(carry, outputs)`.
+        sizes: Example sizes, for a model that accepts only some.
+        device: `"cpu"`, `"gpu"`, `"tpu"` or a `jax.Device`. By default, JAX's default device.
+        mesh: A mesh, on which inputs and leaves keep their own sharding, and the rest is replicated.
+        weight_dtype: `"bfloat16"` or `"int8"` for matrix weights. Lossy.
+        compute_dtype: `"bfloat16"` for matrix products. Lossy.
+
+    A leaf that the call writes is state, and each session has its own. Every other leaf is a weight.
+    The objects that are passed in are never changed.
+    """
+
+    _runner: Runner
+
+    def __init__(
+        self,
+        fn: Any,
+        *inputs: Any,
+        bind: Mapping[str, Any] | None = None,
+        carry: Any = NO_CARRY,
+        sizes: Mapping[str, int] | None = None,
+        device: Any = None,
+        mesh: jax.sharding.Mesh | None = None,
+        weight_dtype: str | None = None,
+        compute_dtype: str | None = None,
+    ) -> None:
+        signature = Signature(inputs)
+        self._sizes = signature.check_sizes(sizes or {})
+        modes = {"weight_dtype": weight_dtype, "compute_dtype": compute_dtype}
+        self._attach(assemble(fn, signature, bind, carry, self._sizes, device, mesh, **modes))
+
+    def _attach(self, engine: Engine) -> None:
+        self._engine = engine
+        self._runner = self._turns = Turns(engine)
+        self._step = PureSteps(engine, engine.model.trace)
+
+    @property
+    def weights(self) -> dict[str, jax.Array]:
+        """Every leaf that the plan only reads, by name, as the model has it."""
+        return dict(self._engine.weights)
+
+    @property
+    def compilations(self) -> int:
+        """How many model programs have been compiled so far."""
+        return self._engine.programs.made
+
+    def run(self, *inputs: Any) -> Any:
+        """The outputs of one turn from the initial state."""
+        return self._turns.run(self._turns.start(), inputs)[1]
+
+    def session(self, state: State | None = None, *, seed: int | None = None) -> Session:
+        """A new session, from the initial state or from `state`. `seed` restarts its random streams."""
+        return self._open(self._moment(state), seed)
+
+    def restore(self, path: str | os.PathLike[str], *, check_weights: bool = True) -> Session:
+        """A session from a state that `FrozenSimpleState.save` wrote, in any process, on any devices."""
+        from jaxrt.formats import read_state
+
+        return self._restored(read_state(path), str(path), check_weights)
+
+    def compile(self, **sizes: int) -> Self:
+        """Compiles ahead of time for these sizes of the symbols, and returns the plan."""
+        signature = self._engine.model.signature
+        structs = signature.at(signature.check_sizes(sizes, needed=signature.symbols))
+        self._turns.call(tuple(struct.shape for struct in structs))
+        return self
+
+    def with_weights(self, source: Any, prefix: str | None = None) -> Self:
+        """The same plan with the values of a module, a session or a partial mapping, matched by name.
+
+        `prefix` picks a part of the source. State leaves that it has become the new initial state.
+        Live sessions are unaffected, and the compiled programs are shared.
+        """
+        plan = object.__new__(type(self))
+        vars(plan).update(vars(self))
+        plan._attach(with_values(self._engine, source, prefix))
+        return plan
+
+    def pool(self, lanes: int) -> SessionPool:
+        """A pool that runs up to `lanes` sessions in one device call."""
+        return SessionPool(self, lanes)
+
+    def pulse(self, symbol: str, size: int, capacity: int | None = None) -> "PulsedPlan":
+        """This plan as a stream along `symbol`, which advances by `size` frames at a time.
+
+        `capacity` is the most frames that a stream can hold, which unbounded attention needs.
+        Raises `PulseError` if the model cannot stream exactly.
+        """
+        from jaxrt.runtime.streaming.plan import PulsedPlan
+
+        return PulsedPlan.of(self._engine, symbol, size, capacity, self._sizes)
+
+    def init(self) -> SessionState:
+        """The initial state, for `step`."""
+        return self._runner.show(self._runner.start())
+
+    def step(
+        self, state: SessionState, *inputs: Any, weights: Mapping[str, Any] | None = None
+    ) -> tuple[SessionState, Any]:
+        """One turn as a pure function, for `jit`, `vmap`, `scan` and `grad`. It donates nothing.
+
+        `weights` replaces some or all of the plan's.
+        """
+        return self._step(state, inputs, weights)
+
+    def _moment(self, state: State | None) -> Moment:
+        if state is None:
+            return self._runner.start()
+        if not isinstance(state, SessionState | FrozenSimpleState):
+            raise InputError(
+                f"a session starts from a SessionState or a FrozenSimpleState, not a {type(state).__name__}. "
+                "For a saved one, use plan.restore(path)."
+            )
+        return self._runner.resume(state, "the state")
+
+    def _open(self, moment: Moment, seed: int | None = None) -> Session:
+        return Session(self, self._runner, moment, seed)
+
+    def _restored(self, saved: Any, origin: str, check_weights: bool) -> Session:
+        from jaxrt.runtime.stored import check_digest, from_saved
+
+        moment = self._runner.resume(from_saved(saved), origin)
+        if check_weights:
+            check_digest(saved, self._engine.weights, origin)
+        return self._open(moment)
+
+    def __repr__(self) -> str:
+        engine = self._engine
+        return (
+            f"<{type(self).__name__} of {engine.model.signature} on {engine.placement.platform}: "
+            f"{len(engine.weights)} weights, {len(engine.tensors)} state leaves>"
+        )

@@ -1,0 +1,65 @@
+"""The pure form of a plan, for use under JAX's transformations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrt.errors import InputError
+from jaxrt.graph import evaluate
+from jaxrt.runtime.cache import Cache
+from jaxrt.runtime.engine import PROGRAMS, Engine
+from jaxrt.runtime.leaves import check_state, fitted
+from jaxrt.runtime.model import Trace
+from jaxrt.runtime.state import FrozenSimpleState, SessionState
+
+ADDED = "@"
+"""In a graph and a layout, this prefix keeps the names of `states` apart from those of `tensors`."""
+
+
+class PureSteps:
+    """Evaluates the model as written: no packing, no donation, and no native kernels."""
+
+    def __init__(self, engine: Engine, trace: Callable[[Mapping[str, int]], Trace]) -> None:
+        self._engine, self._trace = engine, trace
+        self._steps: Cache[Callable[..., Any]] = Cache(PROGRAMS)
+
+    def __call__(
+        self, state: SessionState, inputs: Sequence[Any], weights: Mapping[str, Any] | None
+    ) -> tuple[SessionState, Any]:
+        if not isinstance(state, SessionState | FrozenSimpleState):
+            raise InputError(
+                f"step takes a state first, such as plan.init(), and not a {type(state).__name__}."
+            )
+        engine, signature = self._engine, self._engine.model.signature
+        arrays, shapes = signature.accept(inputs)
+        values = {**engine.weights, **fitted(weights or {}, engine.weights.structs, "weight")}
+        step = self._steps.get(shapes, lambda: self._jitted(signature.solve(shapes)))
+        fields = dict(state.inputs), dict(state.resolved_symbols), dict(state.tensors), dict(state.states)
+        result: tuple[SessionState, Any] = step(values, SessionState(*fields, state.turns).clone(), arrays)
+        return result
+
+    def _jitted(self, sizes: Mapping[str, int]) -> Callable[..., Any]:
+        trace, placement = self._trace(sizes), self._engine.placement
+
+        def step(weights: Any, state: SessionState, inputs: list[Any]) -> tuple[SessionState, Any]:
+            leaves = {**state.tensors, **{ADDED + name: leaf for name, leaf in state.states.items()}}
+            check_state(leaves, trace.graph.state, "the state")
+            with placement.scope():
+                updates, outputs = evaluate(trace.graph, weights, leaves, inputs)
+            leaves.update((name, _like(new, leaves[name])) for name, new in updates.items())
+            after = SessionState(
+                state.inputs,
+                {symbol: jnp.int32(size) for symbol, size in sizes.items()},
+                {name: leaves[name] for name in state.tensors},
+                {name: leaves[ADDED + name] for name in state.states},
+                state.turns + 1,
+            )
+            return after, trace.structure.unflatten(outputs)
+
+        return jax.jit(step)
+
+
+def _like(new: Any, old: Any) -> Any:
+    return jnp.asarray(new, old.dtype) if jax.typeof(new).weak_type else new

@@ -1,0 +1,124 @@
+"""Sessions: the state of one user of a plan."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+
+from jaxrt.errors import Error
+from jaxrt.runtime.leaves import fitted
+from jaxrt.runtime.moment import ALL, Moment, Runner, with_leaves
+from jaxrt.runtime.program import LOST
+from jaxrt.runtime.state import FrozenSimpleState, SessionState
+from jaxrt.runtime.turns import Turns
+
+
+class BaseSession:
+    """What sessions and streams share. Calls on one of them take turns."""
+
+    def __init__(self, plan: Any, runner: Runner, moment: Moment, seed: int | None) -> None:
+        self.plan, self._runner, self._seed = plan, runner, seed
+        self._lock = threading.RLock()
+        self._moment: Moment | None = self._seeded(moment)
+
+    @property
+    def turns(self) -> int:
+        """How many turns have run."""
+        return self._now().turns
+
+    @property
+    def state(self) -> SessionState:
+        """A snapshot of the state."""
+        with self._lock:
+            self._moment = self._now()._replace(shared=ALL)
+            try:
+                return self._runner.show(self._intact())
+            except jax.errors.JaxRuntimeError as error:
+                raise Error(f"an earlier turn failed on the device: {error}\n{LOST}") from error
+
+    def freeze(self) -> FrozenSimpleState:
+        """An immutable snapshot to fork, save or pickle. Large state is copied only when next written."""
+        with self._lock:
+            s = self.state
+            fields = s.inputs, s.resolved_symbols, s.tensors, s.states, s.turns
+            return FrozenSimpleState(*fields, self._now().values, self.plan).clone()
+
+    def extract(self, name: str | None = None) -> Any:
+        """A new copy, with the current values, of the model, of `bind[name]`, or of the `"carry"`.
+
+        Without a name, a plan of a bare function gives its one object, or a dict if it has several.
+        """
+        engine = self._runner.engine
+        return engine.model.extract(name, {**engine.weights, **self.state.tensors})
+
+    def update(self, values: Mapping[str, Any]) -> None:
+        """Sets some of the model's state leaves."""
+        engine = self._runner.engine
+        for name in values:
+            if name in engine.weights:
+                raise Error(f"{name!r} is a weight, which all sessions share. Use plan.with_weights.")
+        with self._lock:
+            self._moment = with_leaves(self._idle(), fitted(values, engine.tensors, "state leaf"))
+
+    def reset(self) -> None:
+        """Goes back to the plan's initial state, with this session's seed."""
+        with self._lock:
+            self._now()
+            self._moment = self._seeded(self._runner.start())
+
+    def close(self) -> None:
+        """Lets go of the state. Snapshots stay valid."""
+        with self._lock:
+            self._moment = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _seeded(self, moment: Moment) -> Moment:
+        if self._seed is None:
+            return moment
+        engine = self._runner.engine
+        leaves = moment.layout.unpack(moment.buffers)
+        return with_leaves(
+            moment, engine.reseeded({name: leaves[name] for name in engine.tensors}, self._seed)
+        )
+
+    def _now(self) -> Moment:
+        if self._moment is None:
+            raise Error("this session is closed. Start another with plan.session().")
+        return self._moment
+
+    def _intact(self) -> Moment:
+        moment = self._now()
+        if any(buffer.is_deleted() for buffer in moment.buffers):
+            raise Error(LOST)
+        return moment
+
+    def _idle(self) -> Moment:
+        """The state, provided that no turn is under way."""
+        return self._intact()
+
+
+class Session(BaseSession):
+    """Runs a plan turn by turn, and carries its state from each to the next. See `Plan.session`."""
+
+    _runner: Turns
+
+    def run(self, *inputs: Any) -> Any:
+        """Runs one turn and returns the model's outputs, without waiting for them."""
+        with self._lock:
+            moment = self._moment
+            if moment is None or moment.inputs:
+                moment = self._idle()
+            self._moment, outputs = self._runner.run(moment, inputs)
+        return outputs
+
+    def _idle(self) -> Moment:
+        moment = self._intact()
+        if moment.inputs:
+            raise Error("this session is in the middle of a walk. Call finish() to end that turn.")
+        return moment

@@ -1,0 +1,158 @@
+"""The two types of session state. Both are pytrees, and neither changes when its session runs on."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrt.errors import Error
+from jaxrt.runtime.placement import is_key, to_host
+
+_FIELDS = ("inputs", "resolved_symbols", "tensors", "states", "turns")
+
+
+@dataclass(eq=False)
+class SessionState:
+    """Everything that a session carries from turn to turn. `SessionState()` is the empty state."""
+
+    inputs: dict[int, Any] = field(default_factory=dict)
+    """Data that was received and not yet consumed, by its position among the flattened inputs."""
+    resolved_symbols: dict[str, Any] = field(default_factory=dict)
+    """The size of each symbol at the last turn, and -1 before the first."""
+    tensors: dict[str, Any] = field(default_factory=dict)
+    """The model's own variables that the plan writes."""
+    states: dict[str, Any] = field(default_factory=dict)
+    """The state that jaxrt added: delay buffers, caches and positions."""
+    turns: Any = 0
+    scratch: Any = None
+    """A cache that can be rebuilt. It is no pytree leaf, and a clone does not have it."""
+
+    def clone(self) -> Self:
+        """A copy that shares nothing that can be changed."""
+        return _clone(self)
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FrozenSimpleState:
+    """An immutable snapshot of a session, with the fields of `SessionState` but `scratch`."""
+
+    inputs: Mapping[int, Any]
+    resolved_symbols: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+    states: Mapping[str, Any]
+    turns: Any
+    values: Mapping[int, Any]
+    """The live intermediate results by tensor id, if it was frozen in the middle of a walk."""
+    plan: Any = None
+    """The plan that it came from, or `None` after pickling."""
+
+    def __post_init__(self) -> None:
+        for name in ("inputs", "resolved_symbols", "tensors", "states", "values"):
+            if isinstance(leaves := getattr(self, name), Mapping):
+                object.__setattr__(self, name, MappingProxyType(dict(leaves)))
+
+    def unfreeze(self) -> Any:
+        """A new session that carries on from here."""
+        return self._plan().session(self)
+
+    def save(self, path: str | os.PathLike[str], weights: bool = False) -> None:
+        """Writes an Orbax checkpoint for `Plan.restore`; with `weights`, `jaxrt.load` reads it too."""
+        from jaxrt.formats import write_state
+        from jaxrt.runtime.stored import to_saved
+
+        write_state(path, to_saved(self, self._plan()._engine.weights, with_weights=weights))
+
+    def clone(self) -> Self:
+        """A copy that shares nothing that can be changed."""
+        return _clone(self)
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self)
+
+    def _plan(self) -> Any:
+        if self.plan is None:
+            raise Error("this state has no plan, since it was pickled. Resume it with plan.session(state).")
+        return self.plan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        children = tuple(child for _, child in _frozen_children(self)[0])
+        return _unpickle, (_PICKLE_VERSION, jax.tree.map(_Pickled.of, children))
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.clone()
+
+    def __repr__(self) -> str:
+        return (
+            f"FrozenSimpleState(turns={self.turns}, tensors={list(self.tensors)}, states={list(self.states)})"
+        )
+
+
+def counter(number: int) -> Any:
+    """A count as a leaf: an int32, as JAX would have it, for as long as that fits."""
+    return np.int32(number) if number < 2**31 else np.int64(number)
+
+
+def _clone(state: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, state)
+
+
+def _nbytes(state: Any) -> int:
+    return sum(int(getattr(leaf, "nbytes", 0)) for leaf in jax.tree.leaves(state))
+
+
+def _children(state: Any, names: tuple[str, ...]) -> list[tuple[Any, Any]]:
+    children = ((name, getattr(state, name)) for name in names)
+    return [
+        (jax.tree_util.GetAttrKey(n), dict(c) if isinstance(c, MappingProxyType) else c) for n, c in children
+    ]
+
+
+def _frozen_children(state: FrozenSimpleState) -> tuple[list[tuple[Any, Any]], Any]:
+    return _children(state, (*_FIELDS, "values")), state.plan
+
+
+jax.tree_util.register_pytree_with_keys(
+    SessionState, lambda state: (_children(state, _FIELDS), None), lambda _, children: SessionState(*children)
+)
+jax.tree_util.register_pytree_with_keys(
+    FrozenSimpleState, _frozen_children, lambda plan, children: FrozenSimpleState(*[*children, plan])
+)
+
+_PICKLE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Pickled:
+    """A leaf as plain data, which needs neither the devices nor the JAX version that it came from."""
+
+    data: Any
+    key_impl: str | None
+
+    @classmethod
+    def of(cls, leaf: Any) -> "_Pickled":
+        if not isinstance(leaf, jax.Array):
+            return cls(leaf, None)
+        return cls(to_host(leaf), str(jax.random.key_impl(leaf)) if is_key(leaf) else None)
+
+    def leaf(self) -> Any:
+        return jax.random.wrap_key_data(self.data, impl=self.key_impl) if self.key_impl else self.data
+
+
+def _unpickle(version: int, children: Any) -> FrozenSimpleState:
+    if version > _PICKLE_VERSION:
+        raise Error(
+            f"this state was pickled in format {version}, by a newer jaxrt. Upgrade jaxrt to read it."
+        )
+    return FrozenSimpleState(*jax.tree.map(_Pickled.leaf, children))

@@ -1,0 +1,1 @@
+"""Runs what the pulse pass makes: streams, and pools of them."""

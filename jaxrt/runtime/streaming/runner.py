@@ -1,0 +1,182 @@
+"""Runs a pulsed plan: the state of its streams, and what a push does to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrt.errors import CheckpointError, InputError
+from jaxrt.pulse.contract import POSITION, Pulsed
+from jaxrt.runtime.cache import Cache
+from jaxrt.runtime.engine import PROGRAMS, Engine
+from jaxrt.runtime.leaves import check_state
+from jaxrt.runtime.moment import ALL, EMPTY, Moment
+from jaxrt.runtime.pure import ADDED
+from jaxrt.runtime.state import FrozenSimpleState, SessionState, counter
+from jaxrt.runtime.streaming.job import LADDER, Job, Place, received
+from jaxrt.runtime.streaming.variant import Step, Variant
+from jaxrt.tensor import Shapes, format_sizes
+
+Source = Callable[[Engine, Mapping[str, int]], tuple[Pulsed, Any]]
+"""Gives the pulsed model and the structure of its outputs, for some sizes of the other symbols."""
+
+
+class Chunk(NamedTuple):
+    """What the shapes of a push mean."""
+
+    variant: Variant
+    sizes: Mapping[str, int]
+    length: int
+    step: Step | None
+    """The one step that takes such a chunk as it is, if there is one."""
+    latest: int
+    """The last pulse from which the chunk still fits the stream."""
+
+
+class Streams:
+    """The `Runner` of a pulsed plan. A stream takes the sizes of its other symbols from its first push."""
+
+    def __init__(self, engine: Engine, source: Source, symbol: str, example: Mapping[str, int]) -> None:
+        self.engine, self.signature, self.symbol = engine, engine.model.signature, symbol
+        self._source = source
+        self._variants: Cache[Variant] = Cache(PROGRAMS)
+        self._chunks: Cache[Chunk] = Cache(1024)
+        self._starts: Cache[Moment] = Cache(2)
+        self._direct: dict[Shapes, tuple[Chunk, Any]] = {}
+        self.example = self.variant(example)
+
+    def variant(self, sizes: Mapping[str, int]) -> Variant:
+        others = {symbol: sizes[symbol] for symbol in self.signature.symbols if symbol != self.symbol}
+        return self._variants.get(
+            tuple(others.values()),
+            lambda: Variant(self.engine, *self._source(self.engine, others), self.symbol, others),
+        )
+
+    def chunk(self, shapes: Shapes) -> Chunk:
+        def make() -> Chunk:
+            sizes = self.signature.solve(shapes)
+            variant, length = self.variant(sizes), sizes[self.symbol]
+            schedule = variant.schedule
+            pulses, rest = divmod(length, schedule.pulse)
+            plain = None not in schedule.inputs and not schedule.faults
+            direct = plain and not rest and pulses in LADDER and (pulses == 1 or not schedule.rewinds)
+            latest = (schedule.limit - length) // schedule.pulse
+            return Chunk(variant, sizes, length, Step(pulses) if direct else None, latest)
+
+        return self._chunks.get(shapes, make)
+
+    def push(self, moment: Moment, inputs: Sequence[Any], last: int | None) -> tuple[Moment, Any]:
+        arrays, shapes = self.signature.accept(inputs)
+        chunk, run = self._direct.get(shapes) or (self.chunk(shapes), None)
+        if not is_direct(moment, chunk, last):
+            return self.finish(self.job(moment, arrays, chunk, last), chunk.sizes)
+        assert chunk.step is not None
+        if run is None:
+            run = chunk.variant.runnable(chunk.step)
+            if chunk.variant is self.example or len(self._direct) < len(LADDER):
+                self._direct[shapes] = chunk, run
+        buffers, shared, outputs = run(moment.buffers, arrays, moment.shared)
+        place = Place(chunk.variant, moment.stream.pulses + chunk.step.pulses)
+        after = Moment(moment.layout, buffers, shared, moment.turns + 1, chunk.sizes, EMPTY, EMPTY, place)
+        return after, chunk.variant.structure.unflatten(outputs)
+
+    def job(self, moment: Moment, arrays: Sequence[Any], chunk: Chunk, last: int | None) -> Job:
+        if last is not None and (not isinstance(last, int | np.integer) or last < 0):
+            raise InputError(f"last is a number of frames, at least 0, and not {last!r}.")
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            raise InputError("a stream cannot run under jit, vmap or grad. Use plan.step there.")
+        return Job.push(self.sized(still_open(moment), chunk.variant), arrays, chunk.length, last)
+
+    def finish(self, job: Job, sizes: Mapping[str, int]) -> tuple[Moment, Any]:
+        """Runs a job in a lone stream."""
+        after = job.after(sizes)
+        # A step that can fail on its data must leave the old state whole.
+        buffers, shared = after.buffers, ALL if job.variant.schedule.faults else after.shared
+        for step, inputs, first, used in job.steps():
+            buffers, shared, outputs = job.variant.runnable(step)(buffers, inputs, shared)
+            job.record(step, first, used, outputs)
+        whole = self.engine.placement.whole
+        results = [y if isinstance(y, jax.Array) else jax.device_put(y, whole) for y in job.outputs()]
+        return after._replace(buffers=buffers, shared=shared), job.variant.structure.unflatten(results)
+
+    def sized(self, moment: Moment, variant: Variant) -> Moment:
+        """The stream with the other sizes of `variant`, which it can take on only while it is empty."""
+        mine = moment.stream.variant
+        if mine is variant:
+            return moment
+        if mine.sizes != variant.sizes and received(moment):
+            raise InputError(
+                f"this stream began with {format_sizes(mine.sizes)}, and the chunk has "
+                f"{format_sizes(variant.sizes)}. Only {self.symbol} may vary within a stream."
+            )
+        leaves = moment.layout.unpack(moment.buffers)
+        if mine.sizes != variant.sizes:
+            leaves = {**variant.initial, **{name: leaves[name] for name in self.engine.tensors}}
+        place = moment.stream._replace(variant=variant)
+        return moment._replace(
+            layout=variant.layout, buffers=variant.layout.pack(leaves), shared=ALL, stream=place
+        )
+
+    def start(self, variant: Variant | None = None) -> Moment:
+        chosen = variant or self.example
+
+        def make() -> Moment:
+            sizes, layout = dict.fromkeys(self.signature.symbols, -1), chosen.layout
+            return Moment(layout, layout.pack(chosen.initial), ALL, 0, sizes, stream=Place(chosen))
+
+        return self._starts.get(chosen, make)
+
+    def resume(self, state: SessionState | FrozenSimpleState, origin: str) -> Moment:
+        sizes = {symbol: int(state.resolved_symbols.get(symbol, -1)) for symbol in self.signature.symbols}
+        variant = self.variant({s: n if n >= 0 else self.example.sizes.get(s, 0) for s, n in sizes.items()})
+        states = dict(state.states)
+        ended, fingerprint = states.pop("ended", None), states.pop("fingerprint", None)
+        leaves = {**state.tensors, **{ADDED + name: leaf for name, leaf in states.items()}}
+        check_state(leaves, variant.layout.leaves, origin)
+        if ended is None or fingerprint is None or int(fingerprint) != variant.fingerprint:
+            raise CheckpointError(
+                f"{origin} is from a stream whose buffers mean something else: its model, pulse or capacity "
+                "differs, or a JAX upgrade changed how the model is traced. Resume it with the plan and "
+                "the versions that made it, or push its frames into a new stream."
+            )
+        place = Place(variant, int(states[POSITION]), bool(ended))
+        inputs = {
+            index: np.array(data) if variant.schedule.inputs[index] else self.engine.placement.put(data)
+            for index, data in state.inputs.items()
+        }
+        buffers = variant.layout.pack(leaves)
+        return Moment(variant.layout, buffers, ALL, int(state.turns), sizes, inputs, stream=place)
+
+    def show(self, moment: Moment) -> SessionState:
+        leaves, place = moment.layout.unpack(moment.buffers), moment.stream
+        states = {name: leaves[ADDED + name] for name in place.variant.pulsed.states}
+        sizes = moment.sizes if place.variant is self.example else {**moment.sizes, **place.variant.sizes}
+        return SessionState(
+            dict(moment.inputs),
+            {symbol: counter(size) for symbol, size in sizes.items()},
+            {name: leaves[name] for name in self.engine.tensors},
+            {**states, "ended": np.bool_(place.ended), "fingerprint": place.variant.fingerprint},
+            counter(moment.turns),
+        ).clone()
+
+
+def is_direct(moment: Moment, chunk: Chunk, last: int | None) -> bool:
+    """Whether a chunk is one whole step, all of whose outputs are real and wanted."""
+    variant, pulses, ended = moment.stream
+    return (
+        chunk.step is not None
+        and variant is chunk.variant
+        and variant.warm <= pulses <= chunk.latest
+        and not (ended or moment.inputs)
+        and (
+            last is None
+            or (type(last) is int and all(t.rate * chunk.step.pulses <= last for t in variant.timed))
+        )
+    )
+
+
+def still_open(moment: Moment) -> Moment:
+    if moment.stream.ended:
+        raise InputError("this stream was flushed, and so has ended. reset() it, or start another.")
+    return moment

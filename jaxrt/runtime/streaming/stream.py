@@ -1,0 +1,69 @@
+"""Streams: sessions that take a sequence in chunks."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrt.errors import Error, InputError
+from jaxrt.pulse.contract import POSITION
+from jaxrt.runtime.moment import with_leaves
+from jaxrt.runtime.pure import ADDED
+from jaxrt.runtime.session import BaseSession
+from jaxrt.runtime.streaming.job import Job, crop, received
+from jaxrt.runtime.streaming.runner import Streams, still_open
+
+
+class Stream(BaseSession):
+    """Whatever the chunks, the outputs of `push` and `flush`, joined, equal the model on the whole."""
+
+    _runner: Streams
+
+    @property
+    def frames(self) -> int:
+        """How many frames have been pushed, until the stream is flushed."""
+        return received(self._now())
+
+    def push(self, *chunks: Any, last: int | None = None) -> Any:
+        """Takes any number of frames, and returns the output frames that are now final.
+
+        An input without a time axis is passed with every push. With `last`, only that many of the
+        newest output frames are returned, and the work that only the others need is skipped.
+        """
+        with self._lock:
+            self._moment, outputs = self._runner.push(self._moment or self._now(), chunks, last)
+        return outputs
+
+    def flush(self) -> Any:
+        """Ends the stream, and returns the output frames that are still owed."""
+        with self._lock:
+            moment = still_open(self._intact())
+            self._moment, outputs = self._runner.finish(Job.flush(moment), moment.sizes)
+        return outputs
+
+    def truncate(self, frames: int) -> None:
+        """Rolls the stream back to its first `frames` frames. Its only state must be attention caches."""
+        with self._lock:
+            moment = still_open(self._intact())
+            schedule, held = moment.stream.variant.schedule, received(moment)
+            if not schedule.rewinds:
+                raise Error(
+                    "this stream has state that cannot be rolled back, such as a delay buffer or a "
+                    "recurrence. freeze() it where you may want to return, and unfreeze() that."
+                )
+            if not isinstance(frames, int | np.integer) or not 0 <= frames <= held:
+                raise InputError(f"the stream has {held} frames, so it cannot be cut back to {frames!r}.")
+            pulses, rest = divmod(int(frames), schedule.pulse)
+            if rest and pulses < moment.stream.pulses:
+                raise InputError(
+                    f"{frames} frames is inside a pulse of {schedule.pulse} that has already run. "
+                    f"Truncate to {pulses * schedule.pulse}, and push the rest again."
+                )
+            inputs = {}
+            for index, data in moment.inputs.items():
+                if (timing := schedule.inputs[index]) is None:
+                    inputs[index] = data
+                elif rest:
+                    inputs[index] = crop(data, timing.axis, 0, rest * timing.rate // schedule.pulse)
+            moved = with_leaves(moment, {ADDED + POSITION: np.int32(pulses)})
+            place = moment.stream._replace(pulses=pulses)
+            self._moment = moved._replace(shared=moment.shared, inputs=inputs, stream=place)

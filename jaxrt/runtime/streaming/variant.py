@@ -1,0 +1,94 @@
+"""A pulsed model with every size but time fixed, and the steps that it is compiled into."""
+
+import functools
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrt.graph import Graph, Value, prune, splice
+from jaxrt.pulse.contract import POSITION, Pulsed
+from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.model import Trace
+from jaxrt.runtime.packing import Layout
+from jaxrt.runtime.program import Runnable
+from jaxrt.runtime.pure import ADDED
+
+
+class Step(NamedTuple):
+    """One of a stream's programs. See `Pulsed.graph`."""
+
+    pulses: int
+    last: int | None = None
+    flush: bool = False
+    padded: bool = False
+    """It takes a last input, the number of its pulses that are real, and advances only that far."""
+
+
+class Variant:
+    """`sizes` are those of the other symbols, and `structure` is that of the model's outputs."""
+
+    def __init__(
+        self, engine: Engine, pulsed: Pulsed, structure: Any, symbol: str, sizes: Mapping[str, int]
+    ) -> None:
+        self.engine, self.pulsed, self.structure = engine, pulsed, structure
+        self.symbol, self.sizes = symbol, dict(sizes)
+        self.schedule = schedule = pulsed.schedule
+        self.fingerprint = np.uint32(zlib.crc32(f"{schedule.pulse} {schedule.fingerprint}".encode()))
+        self.initial = {**engine.tensors, **{ADDED + name: leaf for name, leaf in pulsed.states.items()}}
+        added = {ADDED + name: engine.placement.struct(leaf) for name, leaf in pulsed.states.items()}
+        self.layout = Layout({**engine.structs, **added}, engine.placement)
+        self.timed = [timing for timing in schedule.outputs if timing]
+        self.warm = max((-(timing.offset // timing.rate) for timing in self.timed), default=0)
+        """From this many pulses on, every frame that a step gives is real."""
+
+    def runnable(self, step: Step, lanes: int | None = None) -> Runnable:
+        engine, key = self.engine, (self.symbol, *self.sizes.values(), self.schedule, step)
+        shardings = [engine.placement.sharding(spec.sharding) for spec in engine.model.signature.specs]
+        return engine.runnable(key, lambda: self.trace(step), shardings, self.layout, lanes)
+
+    def trace(self, step: Step) -> Trace:
+        """The step's graph, with the leaves of `layout` as its state."""
+        with self.engine.placement.scope():
+            graph = self.pulsed.graph(step.pulses, last=step.last, flush=step.flush)
+        if step.padded:
+            graph = _advancing_by_input(graph)
+        tensors = {
+            name: graph.weights.get(name) or Value(jax.typeof(leaf))
+            for name, leaf in self.engine.tensors.items()
+        }
+        graph = replace(
+            graph,
+            weights={name: value for name, value in graph.weights.items() if name not in tensors},
+            state={**tensors, **{ADDED + name: value for name, value in graph.state.items()}},
+            updates={ADDED + name: value for name, value in graph.updates.items() if step.pulses},
+        )
+        return Trace(prune(graph), self.structure)
+
+    def frames(self, length: int) -> list[jax.ShapeDtypeStruct]:
+        """The inputs for a chunk of `length`."""
+        return self.engine.model.signature.at({**self.sizes, self.symbol: length})
+
+    @functools.cached_property
+    def nothing(self) -> list[Any]:
+        """For each output with a time axis, an array without frames."""
+        outputs = self.trace(Step(1)).graph.outputs
+        return [
+            timing and np.empty((*y.shape[: timing.axis], 0, *y.shape[timing.axis + 1 :]), y.dtype)
+            for y, timing in zip(outputs, self.schedule.outputs, strict=False)
+        ]
+
+
+def _advancing_by_input(graph: Graph) -> Graph:
+    count = Value(jax.core.ShapedArray((), jnp.int32))
+    operations, (position,) = splice(jax.lax.add, graph.state[POSITION], count)
+    return replace(
+        graph,
+        inputs=(*graph.inputs, count),
+        operations=(*graph.operations, *operations),
+        updates={**graph.updates, POSITION: position},
+    )

@@ -1,0 +1,150 @@
+"""Traces a Python model, and so finds which of its leaves are weights and which are state."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrt.errors import Error, InputError
+from jaxrt.graph import struct, trace
+from jaxrt.graph.forwarding import written
+from jaxrt.runtime.binding import Binding
+from jaxrt.runtime.cache import Cache
+from jaxrt.runtime.closures import closed_over, lift
+from jaxrt.runtime.model import Trace
+from jaxrt.runtime.placement import Placement
+from jaxrt.tensor import Signature, format_sizes
+
+# Sizes to try when none are given: for the first symbol, which is often a batch, and for the others.
+_GUESSES = ((2, 32), (1, 32), (32, 32), (2, 512), (1, 512), (512, 512), (1, 1), (2, 2), (8, 8))
+
+
+class Tracer:
+    """The `Model` for Python code. `state` names the leaves it writes, and `closed` the arrays it captures."""
+
+    def __init__(
+        self,
+        fn: Any,
+        binding: Binding,
+        leaves: Mapping[str, Any],
+        signature: Signature,
+        sizes: Mapping[str, int],
+        placement: Placement,
+    ) -> None:
+        self.signature, self.random = signature, binding.random
+        self._binding, self._placement = binding, placement
+        self._traces: Cache[Trace] = Cache(4)
+        self.leaves = {name: struct(leaf) for name, leaf in leaves.items()}
+        self.example, first = self._first_trace(sizes)
+        self.state = written(first.graph) | binding.carried | binding.random
+        if weak := [name for name in self.state if self.leaves[name].weak_type]:
+            # A Python number takes the dtype that the model gives it, as a carry does in lax.scan.
+            for name in weak:
+                dtype = first.graph.updates.get(name, self.leaves[name]).dtype
+                self.leaves[name] = self.leaves[name].update(dtype=dtype, weak_type=False)
+            first = self._raw(self.example)
+        self.closed = closed_over(fn, first.graph)
+        self._traces.get(tuple(self.example.values()), lambda: self._named(first, self.example))
+
+    def trace(self, sizes: Mapping[str, int]) -> Trace:
+        sizes = {symbol: sizes[symbol] for symbol in self.signature.symbols}
+        return self._traces.get(tuple(sizes.values()), lambda: self._named(self._raw(sizes), sizes))
+
+    def extract(self, name: str | None, leaves: Mapping[str, Any]) -> Any:
+        owner, *named = self._binding.objects({leaf: leaves[leaf] for leaf in self.leaves})
+        objects = dict(named)
+        if name is None:
+            mine = any(leaf.partition(".")[0] not in objects for leaf in self.leaves)
+            return owner[1] if mine or not objects else named[0][1] if len(named) == 1 else objects
+        if name not in objects:
+            raise Error(f"the plan has no object named {name!r}; it has {list(objects) or 'only its model'}.")
+        return objects[name]
+
+    def _first_trace(self, given: Mapping[str, int]) -> tuple[dict[str, int], Trace]:
+        failures = []
+        for sizes in self._guesses(given):
+            try:
+                first = self._raw(sizes)
+                self._check_types(first, sizes)
+                return sizes, first
+            except InputError as error:
+                failures.append(error)
+        if len(failures) == 1:
+            raise failures[0]
+        hint = "If it accepts only some sizes, pass examples, as in sizes="
+        raise InputError(f"{failures[0]}\n{hint}{dict.fromkeys(self.signature.symbols, 160)}.") from (
+            failures[0].__cause__
+        )
+
+    def _guesses(self, given: Mapping[str, int]) -> Iterator[dict[str, int]]:
+        symbols = self.signature.symbols
+        guesses = [(other, other) for other in (32, 2, 1, 8, 512)] if len(symbols) == 1 else _GUESSES
+        rows = (
+            tuple(given.get(symbol, other if index else first) for index, symbol in enumerate(symbols))
+            for first, other in guesses
+        )
+        return (dict(zip(symbols, row, strict=True)) for row in dict.fromkeys(rows))
+
+    def _raw(self, sizes: Mapping[str, int]) -> Trace:
+        """A trace in which every leaf is state."""
+        structures = []
+
+        def step(_: Any, leaves: dict[str, Any], inputs: list[Any]) -> Any:
+            updates, outputs = self._binding.call(leaves, self.signature.structure.unflatten(inputs))
+            flat, structure = jax.tree.flatten(outputs)
+            structures.append(structure)
+            return {name: _strong(new, leaves[name]) for name, new in updates.items()}, flat
+
+        inputs = self._placement.inputs(self.signature, sizes, traced=True)
+        try:
+            with self._placement.scope():
+                return Trace(trace(step, {}, self.leaves, inputs, flat=False), structures[0])
+        except Error:
+            raise
+        except Exception as error:
+            raise InputError(f"the model fails{_at(sizes)} on {self.signature}: {_explain(error)}") from error
+
+    def _named(self, raw: Trace, sizes: Mapping[str, int]) -> Trace:
+        graph, writes = raw.graph, written(raw.graph)
+        for name in sorted(writes - self.state):
+            raise InputError(
+                f"the model writes {name!r}{_at(sizes)}, but not{_at(self.example)}, so the plan took it "
+                "for a weight. Pass sizes= at which the model writes all of its state."
+            )
+        self._check_types(raw, sizes)
+        graph = replace(
+            graph,
+            weights={name: value for name, value in graph.state.items() if name not in self.state},
+            state={name: value for name, value in graph.state.items() if name in self.state},
+            updates={name: value for name, value in graph.updates.items() if name in writes},
+        )
+        return Trace(lift(graph, self.closed), raw.structure)
+
+    def _check_types(self, raw: Trace, sizes: Mapping[str, int]) -> None:
+        for name, new in raw.graph.updates.items():
+            old = raw.graph.state[name]
+            if old.shape != new.shape or (old.dtype != new.dtype and not old.aval.weak_type):
+                raise InputError(
+                    f"the model turns {name!r} from {old} into {new}{_at(sizes)}. State must keep its "
+                    "shape and dtype: start it as it will stay, or cast it back."
+                )
+
+
+def _strong(new: Any, old: Any) -> Any:
+    """A number that was written over an array, in the array's dtype."""
+    if jax.typeof(new).weak_type and jnp.result_type(new, old) == old.dtype:
+        return jnp.asarray(new, old.dtype)
+    return new
+
+
+def _at(sizes: Mapping[str, int]) -> str:
+    return f" at {format_sizes(sizes)}" if sizes else ""
+
+
+def _explain(error: Exception) -> str:
+    text = f"{type(error).__name__}: {error}"
+    if type(error).__name__ == "TraceContextError":
+        return f'{text}\nIt writes a module that it closes over. Pass that one as bind={{"model": model}}.'
+    return text

@@ -1,0 +1,85 @@
+"""Runs a plan that takes whole inputs, a turn at a time."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxrt.errors import CheckpointError
+from jaxrt.graph import inline
+from jaxrt.runtime.cache import Cache
+from jaxrt.runtime.engine import PROGRAMS, Engine
+from jaxrt.runtime.leaves import check_state
+from jaxrt.runtime.model import Trace
+from jaxrt.runtime.moment import ALL, EMPTY, Moment
+from jaxrt.runtime.packing import Layout
+from jaxrt.runtime.program import Runnable
+from jaxrt.runtime.state import FrozenSimpleState, SessionState, counter
+from jaxrt.tensor import Shapes
+
+
+class Call(NamedTuple):
+    """All that a turn needs for inputs of some shapes."""
+
+    run: Runnable
+    sizes: Mapping[str, int]
+    structure: Any
+
+
+class Turns:
+    """The `Runner` of a plan that is not pulsed."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.signature = engine, engine.model.signature
+        self.layout = Layout(engine.structs, engine.placement)
+        self._calls: Cache[Call] = Cache(PROGRAMS)
+
+    def run(self, moment: Moment, inputs: Sequence[Any]) -> tuple[Moment, Any]:
+        """One turn."""
+        arrays, shapes = self.signature.accept(inputs)
+        run, sizes, structure = self._calls.find((shapes, None)) or self.call(shapes)
+        buffers, shared, outputs = run(moment.buffers, arrays, moment.shared)
+        return Moment(self.layout, buffers, shared, moment.turns + 1, sizes), structure.unflatten(outputs)
+
+    def call(self, shapes: Shapes, lanes: int | None = None) -> Call:
+        """Solves the symbols and compiles, once for each set of shapes."""
+
+        def make() -> Call:
+            sizes, engine = self.signature.solve(shapes), self.engine
+            shardings = [struct.sharding for struct in engine.placement.inputs(self.signature, sizes)]
+            run = engine.runnable(shapes, lambda: self._source(sizes), shardings, self.layout, lanes)
+            return Call(run, sizes, run.program.structure)
+
+        return self._calls.get((shapes, lanes), make)
+
+    def _source(self, sizes: Mapping[str, int]) -> Trace:
+        trace = self.engine.model.trace(sizes)
+        return Trace(inline(trace.graph), trace.structure)
+
+    @functools.cached_property
+    def _start(self) -> Moment:
+        unknown = dict.fromkeys(self.signature.symbols, -1)
+        return Moment(self.layout, self.layout.pack(self.engine.tensors), ALL, 0, unknown)
+
+    def start(self) -> Moment:
+        return self._start
+
+    def resume(self, state: SessionState | FrozenSimpleState, origin: str) -> Moment:
+        check_state({**state.tensors, **state.states}, self.layout.leaves, origin)
+        if state.inputs and len(state.inputs) != max(1, len(self.signature.specs)):
+            raise CheckpointError(
+                f"{origin} is in the middle of a turn whose inputs are not {self.signature}."
+            )
+        sizes = {symbol: int(state.resolved_symbols.get(symbol, -1)) for symbol in self.signature.symbols}
+        inputs = {position: self.engine.placement.put(data) for position, data in state.inputs.items()}
+        # Intermediate results mean something only to the graph that made them.
+        mine = isinstance(state, FrozenSimpleState) and getattr(state.plan, "_engine", None) is self.engine
+        values = dict(state.values) if mine and isinstance(state, FrozenSimpleState) else EMPTY
+        return Moment(
+            self.layout, self.layout.pack(state.tensors), ALL, int(state.turns), sizes, inputs, values
+        )
+
+    def show(self, moment: Moment) -> SessionState:
+        sizes = {symbol: counter(size) for symbol, size in moment.sizes.items()}
+        return SessionState(
+            dict(moment.inputs), sizes, self.layout.unpack(moment.buffers), {}, counter(moment.turns)
+        )
