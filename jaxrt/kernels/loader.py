@@ -127,7 +127,10 @@ def _library(folder: Path, family: str, instructions: str) -> ctypes.CDLL | None
 @functools.cache
 def _register(library: ctypes.CDLL, family: str, kernel: str, instructions: str) -> str:
     target = f"jaxrt_{family}_{kernel}_{instructions}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[f"jaxrt_{kernel}"]), platform="cpu")
+    handler = jax.ffi.pycapsule(library[f"jaxrt_{kernel}"])
+    if hasattr(library, f"jaxrt_{kernel}_is_stateful"):
+        handler = {"instantiate": handler, "execute": handler}
+    jax.ffi.register_ffi_target(target, handler, platform="cpu")
     return target
 
 

@@ -8,17 +8,21 @@ from jaxrt.optimize.batch_norm import fold_batch_norm
 from jaxrt.optimize.contract import Optimized, Target
 from jaxrt.optimize.convolution import native_convolutions
 from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.fuse import fuse, is_small
 from jaxrt.optimize.pooling import native_pooling
 
 Pass = Callable[[Editor], None]
 
+# Large operations go to kernels of their own. A small graph skips these, and is fused whole.
+KERNELS: tuple[Pass, ...] = (
+    native_convolutions,
+    native_pooling,
+)
+
 PASSES: tuple[Pass, ...] = (
     # Rewrites that help on any device.
     fold_batch_norm,
-    # Large operations go to kernels of their own.
-    native_convolutions,
-    native_pooling,
-    # Runs of the small operations that are left go to one kernel.
+    *KERNELS,
     # Whatever still depends only on weights is computed at plan time.
 )
 
@@ -26,8 +30,9 @@ PASSES: tuple[Pass, ...] = (
 def optimize(graph: Graph, weights: Mapping[str, Any], target: Target) -> Optimized:
     """A faster form of `graph` for `target`. `weights` has the values of the graph's weights."""
     program = Optimized(prune(graph))
-    for rewrite in PASSES:
+    skipped = KERNELS if is_small(program.graph, target) else ()
+    for rewrite in (rewrite for rewrite in PASSES if rewrite not in skipped):
         editor = Editor(program, weights, target)
         rewrite(editor)
         program = editor.finish()
-    return program
+    return fuse(program, target)

@@ -34,6 +34,7 @@ template <> inline constexpr XLA_FFI_DataType kDtype<bool> = XLA_FFI_DataType_PR
 template <> inline constexpr XLA_FFI_DataType kDtype<int8_t> = XLA_FFI_DataType_S8;
 template <> inline constexpr XLA_FFI_DataType kDtype<uint8_t> = XLA_FFI_DataType_U8;
 template <> inline constexpr XLA_FFI_DataType kDtype<int32_t> = XLA_FFI_DataType_S32;
+template <> inline constexpr XLA_FFI_DataType kDtype<uint32_t> = XLA_FFI_DataType_U32;
 template <> inline constexpr XLA_FFI_DataType kDtype<int64_t> = XLA_FFI_DataType_S64;
 template <> inline constexpr XLA_FFI_DataType kDtype<float> = XLA_FFI_DataType_F32;
 template <> inline constexpr XLA_FFI_DataType kDtype<BFloat16> = XLA_FFI_DataType_BF16;
@@ -64,6 +65,8 @@ class Buffer {
 
   template <class T> bool holds() const { return raw_->dtype == kDtype<T>; }
 
+  void* bytes() const { return raw_->data; }
+
   template <class T> T* data() const {
     require(holds<T>(), "a buffer has the wrong dtype");
     return static_cast<T*>(raw_->data);
@@ -88,6 +91,8 @@ template <class T> struct Span {
 class Call {
  public:
   explicit Call(const XLA_FFI_CallFrame* frame) : frame_(frame) {}
+
+  const XLA_FFI_CallFrame* frame() const { return frame_; }
 
   int64_t inputs() const { return frame_->args.size; }
   int64_t outputs() const { return frame_->rets.size; }

@@ -1,0 +1,27 @@
+// Loops, and addresses that are only known while running.
+#pragma once
+
+#include <algorithm>
+
+#include "machine/step.h"
+
+namespace jaxrt::machine {
+
+// Runs its body once for each row, with the row's number in its operand.
+inline void repeat(const Step& step, float** bases) {
+  float* counter = Cursor(step.operands[0], bases).at;
+  for (int32_t row = 0; row < step.sizes[kRows]; ++row) {
+    std::memcpy(counter, &row, sizeof row);
+    run(&step + 1, &step + 1 + step.body, bases);
+  }
+}
+
+// Makes the first operand's buffer a window onto one row of the second. The third gives the row, which
+// is clamped, as XLA clamps the start of a dynamic slice.
+inline void seek(const Step& step, float** bases) {
+  const Cursor rows(step.operands[1], bases), index(step.operands[2], bases);
+  const int32_t row = std::clamp(read_as<int32_t>(index.at), 0, step.sizes[kRows] - 1);
+  bases[step.operands[0].buffer] = rows.moved(row, 0).at;
+}
+
+}  // namespace jaxrt::machine

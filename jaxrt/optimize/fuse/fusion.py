@@ -1,0 +1,105 @@
+"""The pass: replaces each run of small operations with one call of the machine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrt import kernels
+from jaxrt.graph import Graph, Operation, Value, prune, splice, substitute
+from jaxrt.kernels.machine import FAMILY, Buffer, Program, View, assemble
+from jaxrt.optimize.contract import Optimized, Target
+from jaxrt.optimize.fuse import arithmetic, indexing, layout, loops, products, reductions  # noqa: F401 (rules)
+from jaxrt.optimize.fuse.builder import Builder, fresh
+from jaxrt.optimize.fuse.regions import partition
+from jaxrt.optimize.fuse.rules import MOST_COPIED, is_supported, lower
+from jaxrt.optimize.fuse.tensors import Tensor
+from jaxrt.optimize.fuse.weights import pack_weights
+
+_MOST_WEIGHTS = 1 << 23
+"""Bytes. One core streams no more than this from its caches as fast as several would from memory."""
+
+_HEAVY = ("dot_general", "conv_general_dilated", "reduce_window_sum", "reduce_window_max")
+
+
+def is_small(graph: Graph, target: Target) -> bool:
+    """Whether `fuse` will take all of a graph's heavy work, so that other kernels would only split it up."""
+    if not (target.native and kernels.available(FAMILY)) or target.weight_dtype or target.compute_dtype:
+        return False
+    light = sum(value.nbytes for value in graph.weights.values()) <= _MOST_WEIGHTS
+    return light and all(is_supported(op) for op in graph.operations if op.kind in _HEAVY)
+
+
+def fuse(program: Optimized, target: Target) -> Optimized:
+    """The same program, with its small operations in native calls and their weights packed."""
+    if not (target.native and kernels.available(FAMILY)):
+        return program
+    graph, recipes = program.graph, dict(program.recipes)
+    weights, readers, results = dict(graph.weights), graph.consumers(), set(graph.results)
+    packable = {value: name for name, value in weights.items() if value.size <= MOST_COPIED}
+    operations: list[Operation] = []
+    replacements: dict[Value, Value] = {}
+    for region in partition(graph):
+        inside = set(region.operations)
+        made = (value for operation in region.operations for value in operation.outputs)
+        wanted = [
+            value for value in made if value in results or not inside.issuperset(readers.get(value, ()))
+        ]
+        if not region.native or not any(value.size for value in wanted):
+            operations += region.operations
+            continue
+        # The kernel counts lanes by its first output.
+        wanted.sort(key=lambda value: not value.size)
+        builder, arguments, outputs = _lower(region.operations, wanted, packable)
+        parts = {}
+        if pack := pack_weights(builder):
+            value = weights.setdefault(pack.name, Value(jax.core.ShapedArray((pack.buffer.size,), np.int32)))
+            arguments[value], recipes[pack.name] = pack.buffer, pack.recipe
+            parts = {part: (pack.buffer, offset) for part, offset in pack.offsets.items()}
+        code = assemble(builder.instructions, list(arguments.values()), outputs, parts)
+        calls, news = _call(code, list(arguments), wanted, region.operations[0].origin)
+        operations += calls
+        replacements.update(zip(wanted, news, strict=True))
+    graph = substitute(replace(graph, weights=weights, operations=tuple(operations)), replacements)
+    return Optimized(prune(graph), recipes)
+
+
+def _lower(
+    operations: Sequence[Operation], wanted: Sequence[Value], packable: Mapping[Value, str]
+) -> tuple[Builder, dict[Value, Buffer], list[Buffer]]:
+    """The instructions, the arguments that they read, and the buffers that they leave `wanted` in."""
+    builder = Builder()
+    made = {value for operation in operations for value in operation.outputs}
+    read = dict.fromkeys(value for operation in operations for value in operation.inputs)
+    given = [value for value in read if value not in made and value.constant is None]
+    arguments = {value: fresh(value.shape) for value in given if value not in packable}
+    tensors: dict[Value, Tensor] = {
+        x: arguments.get(x) or builder.weight(packable[x], x.shape) for x in given
+    }
+    lower(builder, operations, tensors)
+
+    unclaimed = {step.operands[0].buffer.root for step in builder.instructions}
+    outputs = []
+    for value in wanted:
+        x = tensors[value]
+        if not (isinstance(x, View) and x.buffer in unclaimed and x.is_whole):
+            x = builder.write(fresh(value.shape), x)
+        unclaimed.discard(x.buffer)
+        outputs.append(x.buffer)
+    return builder, {value: view.buffer for value, view in arguments.items()}, outputs
+
+
+def _call(
+    code: Program, arguments: Sequence[Value], wanted: Sequence[Value], origin: tuple[Any, ...]
+) -> tuple[list[Operation], tuple[Value, ...]]:
+    def held(dtype: Any) -> Any:
+        return np.int32 if dtype.kind == "b" else dtype
+
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        structs = [jax.ShapeDtypeStruct(value.shape, held(value.dtype)) for value in wanted]
+        results = code.run(structs, *(x.astype(np.int32) if x.dtype == bool else x for x in arrays))
+        return [x != 0 if value.dtype == bool else x for x, value in zip(results, wanted, strict=True)]
+
+    return splice(call, *arguments, origin=origin)

@@ -1,0 +1,57 @@
+"""The rule for `scan`, which becomes a loop of the machine."""
+
+from jaxrt.graph import Operation, body, prune
+from jaxrt.graph.compat import scan_counts
+from jaxrt.kernels.machine import View
+from jaxrt.optimize.fuse.builder import Builder, fresh
+from jaxrt.optimize.fuse.rules import MOST_ELEMENTS, fits, is_supported, lower, read, rule
+from jaxrt.optimize.fuse.tensors import Tensor, reshape
+
+_MOST_STACKED = 1 << 22
+"""Stacked outputs may lie in the arena, which a thread keeps."""
+
+
+def _is_small(operation: Operation) -> bool:
+    step = prune(body(operation.params["jaxpr"]))
+    # Each round copies the carry and its outputs, where XLA can update a large carry in place.
+    small = fits(step.outputs, MOST_ELEMENTS) and fits(operation.outputs, _MOST_STACKED)
+    return small and operation.params["length"] > 0 and all(map(is_supported, step.operations))
+
+
+@rule("scan", accepts=_is_small, gain=32)
+def _scan(builder: Builder, operation: Operation, *inputs: Tensor) -> list[Tensor]:
+    length, (fixed, carried) = operation.params["length"], scan_counts(operation.params)
+    step = prune(body(operation.params["jaxpr"]))
+    constants, initial, scanned = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
+
+    def run(*arguments: Tensor) -> list[Tensor]:
+        tensors = dict(zip(step.inputs, arguments, strict=True))
+        lower(builder, step.operations, tensors)
+        return [read(builder, tensors, value) for value in step.outputs]
+
+    if length == 1:
+        results = run(*constants, *initial, *(reshape(x, x.shape[1:]) for x in scanned))
+        return [reshape(x, value.shape) for x, value in zip(results, operation.outputs, strict=True)]
+
+    def entry(x: View, index: View) -> View:
+        x = x.flipped(0) if operation.params["reverse"] else x
+        return builder.window(x, 0, index, 1).transposed(range(1, len(x.shape)))
+
+    given, xs = [builder.view(x) for x in constants], [builder.view(x) for x in scanned]
+    carries = [builder.write(fresh(x.shape), x) for x in initial]
+    ys = [fresh(value.shape) for value in operation.outputs[carried:]]
+    with builder.repeat(length) as index:
+        results = run(*given, *carries, *(entry(x, index) for x in xs))
+        for y, result in zip(ys, results[carried:], strict=True):
+            builder.write(entry(y, index), result)
+        _assign(builder, carries, [builder.view(x) for x in results[:carried]])
+    return [*carries, *ys]
+
+
+def _assign(builder: Builder, carries: list[View], values: list[View]) -> None:
+    """Overwrites the carries at once: a new value may be a view of any of them."""
+    buffers = {carry.buffer for carry in carries}
+    changes = [(carry, value) for carry, value in zip(carries, values, strict=True) if carry != value]
+    safe = [builder.write(fresh(x.shape), x) if x.buffer.root in buffers else x for _, x in changes]
+    for (carry, _), value in zip(changes, safe, strict=True):
+        builder.write(carry, value)

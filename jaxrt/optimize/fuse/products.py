@@ -1,0 +1,92 @@
+"""Rules for matrix products and convolutions. Both are sums over views that share a shape."""
+
+import math
+
+import numpy as np
+
+from jaxrt.graph import Operation
+from jaxrt.kernels.machine import View
+from jaxrt.optimize.fuse.builder import Builder
+from jaxrt.optimize.fuse.layout import pad
+from jaxrt.optimize.fuse.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule
+from jaxrt.optimize.fuse.sums import contract
+from jaxrt.optimize.fuse.tensors import Tensor, reshape
+
+MOST_MULTIPLIES = 1 << 20
+_MOST_BATCHES = 256
+"""Each product of a batch is an instruction of its own."""
+
+
+def _is_small(operation: Operation, depth: int) -> bool:
+    (out,) = operation.outputs
+    floats = all(value.dtype == np.float32 for value in (*operation.inputs, out))
+    small = fits(operation.inputs, MOST_COPIED) and fits([out], 4 * MOST_ELEMENTS)
+    return floats and small and out.size * depth <= MOST_MULTIPLIES
+
+
+def _is_small_product(operation: Operation) -> bool:
+    (summed, _), (batch, _) = operation.params["dimension_numbers"]
+    depth, batches = (math.prod(operation.inputs[0].shape[axis] for axis in axes) for axes in (summed, batch))
+    # An explicit algorithm may round its operands.
+    exact = "Algorithm" not in type(operation.params["precision"]).__name__
+    return exact and batches <= _MOST_BATCHES and _is_small(operation, depth)
+
+
+@rule("dot_general", accepts=_is_small_product, gain=16)
+def _product(builder: Builder, operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+    (x_summed, y_summed), (x_batch, y_batch) = operation.params["dimension_numbers"]
+    out = operation.outputs[0].shape
+    shape = (*out, *(x.shape[axis] for axis in x_summed))
+
+    def spread(tensor: Tensor, batch: tuple[int, ...], summed: tuple[int, ...], first_free: int) -> View:
+        free = [axis for axis in range(len(tensor.shape)) if axis not in (*batch, *summed)]
+        places = (
+            *range(len(batch)),
+            *range(first_free, first_free + len(free)),
+            *range(len(out), len(shape)),
+        )
+        return builder.view(tensor).transposed([*batch, *free, *summed]).broadcast(shape, places)
+
+    left = spread(x, x_batch, x_summed, len(x_batch))
+    right = spread(y, y_batch, y_summed, len(x.shape) - len(x_summed))
+    return contract(builder, left, right, len(out))
+
+
+def _is_small_convolution(operation: Operation) -> bool:
+    kernel = operation.inputs[1]
+    features = kernel.shape[operation.params["dimension_numbers"].rhs_spec[0]]
+    return operation.params["batch_group_count"] == 1 and _is_small(
+        operation, kernel.size // max(features, 1)
+    )
+
+
+@rule("conv_general_dilated", accepts=_is_small_convolution, gain=32)
+def _convolution(builder: Builder, operation: Operation, x: Tensor, kernel: Tensor) -> Tensor:
+    params, groups = operation.params, operation.params["feature_group_count"]
+    x_axes, kernel_axes, out_axes = params["dimension_numbers"]
+    batch, features, *places = (operation.outputs[0].shape[axis] for axis in out_axes)
+    weights = builder.view(kernel).transposed(kernel_axes)
+    _, channels, *taps = weights.shape
+
+    x = builder.transpose(x, [x_axes[0], *x_axes[2:], x_axes[1]])
+    edges = [(*edge, step - 1) for edge, step in zip(params["padding"], params["lhs_dilation"], strict=True)]
+    x = pad(builder, x, builder.constant(0, np.float32), [(0, 0, 0), *edges, (0, 0, 0)])
+    dilations = list(params["rhs_dilation"])
+    for axis, size in enumerate(places):
+        # One new frame of a stream reads only its taps, so the history between them need not be joined.
+        if size == 1:
+            x, dilations[axis] = builder.slice(x, axis + 1, 0, taps[axis], dilations[axis]), 1
+
+    image = builder.view(x)
+    x_batch, *x_places, x_channel = image.strides
+    w_feature, w_channel, *w_taps = weights.strides
+    slides, reaches = (
+        np.multiply(x_places, n).astype(int).tolist() for n in (params["window_strides"], dilations)
+    )
+    width = features // groups
+    shape = (batch, *places, groups, width, *taps, channels)
+    left = (x_batch, *slides, channels * x_channel, 0, *reaches, x_channel)
+    right = (0, *(0 for _ in places), width * w_feature, w_feature, *w_taps, w_channel)
+    views = image._replace(shape=shape, strides=left), weights._replace(shape=shape, strides=right)
+    out = reshape(contract(builder, *views, len(places) + 3), (batch, *places, features))
+    return builder.transpose(out, np.argsort([out_axes[0], *out_axes[2:], out_axes[1]]).tolist())

@@ -1,0 +1,59 @@
+"""Lays the small weights of a region out in one derived weight, as its instructions read them."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrt.kernels.machine import ALIGNMENT, Buffer, View, aligned
+from jaxrt.optimize.contract import Recipe
+from jaxrt.optimize.fuse.builder import Builder, to_words
+
+
+@dataclass(frozen=True)
+class Pack:
+    """An int32 vector that holds the bits of each part at its offset."""
+
+    name: str
+    recipe: Recipe
+    buffer: Buffer
+    offsets: dict[Buffer, int]
+
+
+def pack_weights(builder: Builder) -> Pack | None:
+    """The pack for the instructions of `builder`, or `None` if they read no weight."""
+    origins = builder.weights
+    buffers = (view.buffer for instruction in builder.instructions for view in instruction.operands)
+    offsets, size = {}, 0
+    for buffer in dict.fromkeys(filter(origins.__contains__, buffers)):
+        offsets[buffer], size = size, size + aligned(buffer.size)
+    if not offsets:
+        return None
+    size += ALIGNMENT
+
+    def history(buffer: Buffer) -> tuple[str, tuple[View, ...]]:
+        """The weight that a buffer comes from, and the views that are copied in turn to make it."""
+        origin = origins[buffer]
+        if isinstance(origin, str):
+            return origin, ()
+        name, views = history(origin.buffer)
+        return name, (*views, origin)
+
+    parts = [(offset, *history(buffer)) for buffer, offset in offsets.items()]
+    sources = tuple(dict.fromkeys(name for _, name, _ in parts))
+
+    def make(*weights: Any) -> NDArray[np.int32]:
+        originals = dict(zip(sources, map(to_words, weights), strict=True))
+        packed = np.zeros(size, np.int32)
+        for offset, name, views in parts:
+            words = originals[name]
+            for view in views:
+                words = view.read(words).ravel()
+            packed[offset : offset + words.size] = words
+        return packed
+
+    layout = repr([(offset, name, [view[1:] for view in views]) for offset, name, views in parts])
+    digest = hashlib.blake2b(layout.encode(), digest_size=10).hexdigest()
+    return Pack(f"fused({sources[0]}#{digest})", Recipe(sources, make), Buffer(size), offsets)
