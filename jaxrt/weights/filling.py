@@ -1,0 +1,90 @@
+"""Reads an assignment's tensors into new leaves, on several threads and in bounded memory."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from jaxrt.weights import buffers, casts, placing
+from jaxrt.weights.assign import Assignment
+from jaxrt.weights.layers import Leaf
+from jaxrt.weights.rules import Array
+from jaxrt.weights.scopes import MisfitError, Tensor
+
+_MIN_BATCH_BYTES = 1 << 28
+_MAX_BATCH_BYTES = 1 << 30
+_TASK_BYTES = 1 << 20
+
+Write = tuple[Leaf, Tensor, Array]
+
+
+def fill(assignment: Assignment) -> tuple[dict[str, Any], dict[str, str]]:
+    """A value for each leaf of the model, and why the file's values were refused for any."""
+    everything = assignment.job.model.leaves
+    values = {name: placing.kept(leaf) for name, leaf in everything.items() if name not in assignment.parts}
+    errors: dict[str, str] = {}
+    # The largest go first, so that their temporaries are gone before memory is full.
+    leaves = sorted((everything[name] for name in assignment.parts), key=_nbytes, reverse=True)
+    # One batch at most is held twice: as it was read, and as shards or on an accelerator.
+    limit = min(max(sum(map(_nbytes, leaves)) // 12, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(min(cores, 8)) as threads:
+        for span in _spans(list(map(_nbytes, leaves)), limit):
+            values |= _fill_batch(assignment, leaves[span], threads, errors)
+    return values, errors
+
+
+def _fill_batch(
+    assignment: Assignment, leaves: list[Leaf], threads: ThreadPoolExecutor, errors: dict[str, str]
+) -> dict[str, Any]:
+    arrays = [
+        buffer.view(placing.host_dtype(leaf)).reshape(leaf.shape)
+        for leaf, buffer in zip(leaves, buffers.allocate(list(map(_nbytes, leaves))), strict=True)
+    ]
+    writes = [
+        (leaf, tensor, array[(*index, ...)])
+        for leaf, array in zip(leaves, arrays, strict=True)
+        for index, tensor in assignment.parts[leaf.name].items()
+    ]
+    sizes = [out.nbytes for _, _, out in writes]
+    tasks = [writes[span] for span in _spans(sizes, _TASK_BYTES)]
+    # Threads only fight for the interpreter over tiny tensors.
+    is_heavy = sum(sizes) > _TASK_BYTES + 16384 * len(sizes)
+    for refused in (threads.map if is_heavy else map)(_write, tasks):
+        errors |= refused
+    placed = dict(zip((leaf.name for leaf in leaves), placing.place(leaves, arrays), strict=True))
+    for leaf in leaves:
+        if type(leaf.value) is int and errors.pop(leaf.name, None):
+            # A Python int has no width to overflow.
+            placed[leaf.name] = int(assignment.parts[leaf.name][()].read().item())
+    return placed
+
+
+def _write(writes: Sequence[Write]) -> dict[str, str]:
+    errors = {}
+    for leaf, tensor, out in writes:
+        try:
+            if tensor.write:
+                tensor.write(out)
+            else:
+                casts.write_array(tensor.read(), out)
+        except MisfitError as error:
+            errors[leaf.name] = f"{error} (from {', '.join(tensor.names)})"
+    return errors
+
+
+def _nbytes(leaf: Leaf) -> int:
+    return math.prod(leaf.shape) * int(placing.host_dtype(leaf).itemsize)
+
+
+def _spans(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Runs of items that add up to at most `limit`, or of one item that is larger."""
+    start = total = 0
+    for i, size in enumerate(sizes):
+        if total + size > limit and i > start:
+            yield slice(start, i)
+            start, total = i, 0
+        total += size
+    if sizes:
+        yield slice(start, len(sizes))

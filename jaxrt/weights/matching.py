@@ -1,0 +1,53 @@
+"""Chooses the part of a file that holds the model."""
+
+from dataclasses import replace
+
+from jaxrt.weights import prefixes
+from jaxrt.weights.assign import Assignment, Job, assign
+from jaxrt.weights.report import Report
+
+_LISTED = 12
+
+
+def choose(job: Job, prefix: str | None) -> tuple[Assignment, Report]:
+    """The scope that fits, or else the closest, and its report."""
+    scopes = prefixes.candidates(job.source, job.model, prefix)
+    first = assign(job, next(scopes))
+    tried, moments = [first], []
+    for scope in scopes:
+        assignment = assign(job, scope)
+        if assignment.used:
+            is_moments = prefix is None and prefixes.is_moments(scope, job.source, job.model)
+            (moments if is_moments else tried).append(assignment)
+    best = _best(tried)
+    complete = [assignment for assignment in best if assignment.is_complete]
+    # A model beside its own copy, such as its moving average, fits as well as the copy does.
+    claimed = {name for assignment in complete for name in assignment.used}
+    fitting = [assignment for assignment in complete if claimed.issuperset(assignment.unused)]
+    chosen = min(fitting or best, key=lambda a: (not a.is_complete, -len(a.used), len(a.unused)))
+    report = chosen.report()
+    if len(fitting) > 1:
+        error = f"prefix: several parts of the file fit: {_listed(fitting)}. Choose one with prefix=..."
+        report = replace(report, errors=[error, *report.errors])
+    elif not report.fits and (complete := [a for a in moments if a.is_complete]):
+        note = f"An optimizer's moments fit, but only prefix=... chooses them: {_listed(complete)}."
+        report = replace(report, note=note)
+    return chosen, report
+
+
+def _best(tried: list[Assignment]) -> list[Assignment]:
+    """Those that fill the most leaves. Where several take the same tensors, the outermost stands."""
+    scores = [assignment.score for assignment in tried]
+    most = max(scores)
+    best: dict[frozenset[str], Assignment] = {}
+    for assignment, score in zip(tried, scores, strict=True):
+        if score == most:
+            best.setdefault(frozenset(assignment.used), assignment)
+    for assignment in best.values():
+        assignment.tie_heads()
+    return list(best.values())
+
+
+def _listed(assignments: list[Assignment]) -> str:
+    paths = ", ".join(repr(assignment.scope.path) for assignment in assignments[:_LISTED])
+    return paths + (f" and {len(assignments) - _LISTED} more" if assignments[_LISTED:] else "")

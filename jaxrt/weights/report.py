@@ -1,0 +1,72 @@
+"""What matched between a checkpoint and a model, and what did not."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrt.weights import hints
+
+_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `match`, and the `report` of a `CheckpointError` from `load`.
+
+    Its text says what does not fit, and suggests near names.
+    """
+
+    source: str
+    model: str
+    prefix: str = ""
+    """The part of the file that was used. Tensors outside it are in no list."""
+    applied: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each leaf that is filled, and the file's tensors that fill it."""
+    missing: list[str] = field(default_factory=list)
+    """The model's leaves that the file lacks."""
+    unused: list[str] = field(default_factory=list)
+    """The file's tensors that have no leaf."""
+    skipped: list[str] = field(default_factory=list)
+    """Leaves and tensors that are left out on purpose: by `keep`, by `ignore`, or as bookkeeping."""
+    errors: list[str] = field(default_factory=list)
+    """Each is a leaf's name, a colon, and why its tensor cannot fill it."""
+    note: str = ""
+    """More advice, where the file as a whole calls for it."""
+
+    @property
+    def fits(self) -> bool:
+        return not (self.missing or self.unused or self.errors)
+
+    def __str__(self) -> str:
+        where = f"{self.source} (under {self.prefix!r})" if self.prefix else self.source
+        if self.fits:
+            return f"{where} fits {self.model}: {len(self.applied)} applied, {len(self.skipped)} skipped."
+        counts = {"missing": self.missing, "unused": self.unused, "in error": self.errors}
+        summary = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
+        near = hints.nearest(self.missing[:_SHOWN], self.unused)
+        missing = [
+            f"{name}    nearest in the file: {near[name]}" if name in near else name for name in self.missing
+        ]
+        lines = [
+            f"{where} does not fit {self.model}: {summary}.",
+            *_section("missing", missing),
+            *_section("unused", self.unused),
+            *_section("error", self.errors),
+            self.note,
+            "Pass rename={...} to map names, or keep=[...] and ignore=[...] to allow a partial load.",
+        ]
+        return "\n".join(_printable(line) for line in lines if line)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _section(label: str, entries: list[str]) -> list[str]:
+    lines = [f"  {label:8} {entry}" for entry in entries[:_SHOWN]]
+    if len(entries) > _SHOWN:
+        lines.append(f"  {label:8} and {len(entries) - _SHOWN} more, listed in the report")
+    return lines
+
+
+def _printable(line: str) -> str:
+    """Names come from the file, and must not drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:1000])

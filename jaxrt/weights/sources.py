@@ -1,0 +1,101 @@
+"""From an open checkpoint to the tensors that `load` fits, under their new names."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxrt.errors import CheckpointError
+from jaxrt.formats import Checkpoint
+from jaxrt.record import join
+from jaxrt.tensor import RawTensor
+from jaxrt.weights.casts import write_raw
+from jaxrt.weights.layouts import compiled
+from jaxrt.weights.scopes import Scope, Tensor, scope_of
+
+Replacements = Mapping[str, str | Callable[[re.Match[str]], str]]
+Rename = Replacements | Callable[[dict[str, RawTensor]], Mapping[str, Any]]
+
+_LAYOUT_OF_NAME = {"weight": "torch", "kernel": "flax", "kernel:0": "flax"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint after `rename`."""
+
+    label: str
+    root: Scope
+    new_names: dict[str, str]
+    """The new name of each tensor, by the name that a report gives it. Python numbers are not here."""
+
+
+def source_of(checkpoint: Checkpoint, rename: Rename | None, prefix: str | None) -> Source:
+    stored = dict(checkpoint)
+    raws = _reshuffled(stored, rename) if callable(rename) else stored
+    names = [*raws, *(name for name in checkpoint.scalars if name not in raws)]
+    new_names = renamed(names, {} if callable(rename) else rename or {}, prefix)
+    tensors = {}
+    for name, new_name in new_names.items():
+        if name not in raws:
+            tensors[new_name] = _scalar(name, checkpoint.scalars[name])
+            continue
+        raw = raws[name]
+        # A new name does not change a layout. A function that made a new tensor may have.
+        layout = _layout(raw.name, new_name, checkpoint.framework) if stored.get(raw.name) is raw else None
+        write = partial(write_raw, raw)
+        tensors[new_name] = Tensor((name,), raw.shape, raw.dtype.numpy, raw.numpy, layout, write)
+    return Source(checkpoint.source, scope_of(tensors), {name: new_names[name] for name in raws})
+
+
+def renamed(names: list[str], replacements: Replacements, prefix: str | None = None) -> dict[str, str]:
+    """Each name after every replacement. A regex may be written with or without `prefix` in mind."""
+    if not isinstance(replacements, Mapping):
+        raise CheckpointError("rename takes a mapping from a regex to its replacement, or a function.")
+    steps = [(compiled(pattern, "rename"), new) for pattern, new in replacements.items()]
+    start = f"{prefix}." if prefix else ""
+    old_names: dict[str, str] = {}
+    for old in names:
+        name = old
+        for pattern, new in steps:
+            inside = start if name.startswith(start) else ""
+            try:
+                if pattern.search(name[len(inside) :]):
+                    name = inside + pattern.sub(new, name[len(inside) :])
+                elif inside:
+                    name = inside + pattern.sub(new, name).removeprefix(inside)
+            except (re.error, IndexError, TypeError) as error:
+                raise CheckpointError(
+                    f"rename: cannot replace {pattern.pattern!r} by {new!r}: {error}"
+                ) from None
+        if old_names.setdefault(name, old) != old:
+            raise CheckpointError(
+                f"rename gives both {old_names[name]!r} and {old!r} the name {name!r}. "
+                "Anchor the regex, or use a function to fuse them."
+            )
+    return {old: name for name, old in old_names.items()}
+
+
+def _reshuffled(stored: dict[str, RawTensor], function: Callable[..., Any]) -> dict[str, RawTensor]:
+    result = function(dict(stored))
+    if not isinstance(result, Mapping):
+        raise CheckpointError(
+            f"the rename function returned a {type(result).__name__}. It takes a mapping from names to "
+            "RawTensors, and must return one from names to RawTensors or arrays."
+        )
+    return {
+        join(name): value if isinstance(value, RawTensor) else RawTensor.from_array(name, np.asarray(value))
+        for name, value in result.items()
+    }
+
+
+def _layout(stored: str, name: str, framework: str | None) -> str | None:
+    key = stored.rpartition(".")[2]
+    is_new = key != name.rpartition(".")[2]
+    return _LAYOUT_OF_NAME.get(key) or ("torch" if is_new and framework == "torch" else None)
+
+
+def _scalar(name: str, value: bool | int | float) -> Tensor:
+    return Tensor((name,), (), np.dtype(type(value)), lambda: np.asarray(value))
