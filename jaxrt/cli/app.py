@@ -10,6 +10,8 @@ from jaxrt.errors import Error
 
 # Each is a function of that name in the module of that name.
 COMMANDS: tuple[str, ...] = (
+    "inspect",
+    "convert",
 )
 
 

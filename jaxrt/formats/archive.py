@@ -29,7 +29,7 @@ class Archive:
                     raise CheckpointError("it is a zip file with two members of one name")
         except zipfile.BadZipFile as error:
             raise CheckpointError(
-                f"it is a zip file that is cut short or damaged ({error}). If it is a download, fetch it again."
+                f"it is a cut or damaged zip file ({error}). If it is a download, fetch it again."
             ) from None
 
     def open(self, name: str, verify: bool = False) -> Span:

@@ -26,7 +26,7 @@ def read_each(
             while pending and waiting + size > ahead:
                 waiting -= pending[0][1]
                 yield from pending.popleft()[0].result()
-            pending.append((threads.submit(list, map(read, batch)), size))
+            pending.append((threads.submit(_read_all, read, batch), size))
             waiting += size
         while pending:
             yield from pending.popleft()[0].result()
@@ -39,6 +39,10 @@ def read_arrays(tensors: Iterable[RawTensor], device: Any = None) -> list[Any]:
     import jax
 
     return list(jax.device_put(list(read_each(tensors, ahead=1 << 62)), device))
+
+
+def _read_all(read: Callable[[RawTensor], Any], batch: list[RawTensor]) -> list[Any]:
+    return [read(raw) for raw in batch]
 
 
 def _batches(tensors: Iterable[RawTensor]) -> Iterator[tuple[list[RawTensor], int]]:

@@ -14,15 +14,14 @@ from jaxrt.tensor import RawTensor, SrcDtype
 
 _TENSOR_TYPES = {dtype: number for number, dtype in DTYPES.items()}
 _NUMBER_TYPES = {np.dtype(code): kind for kind, code in NUMBERS.items()}
+# These describe the file that the metadata came from, and would be wrong in this one.
+_STORAGE_KEYS = ("split.", "general.alignment", "GGUF.")
 
 
 def write(file: BinaryIO, contents: Contents) -> None:
     types = getattr(contents.metadata, "types", {})
     contents = notes.with_notes(contents, {name: _storable(raw) for name, raw in contents.tensors.items()})
-    # These two describe how the tensors lay in the file that the metadata came from.
-    metadata = {
-        k: v for k, v in contents.metadata.items() if not k.startswith(("split.", "general.alignment"))
-    }
+    metadata = {k: v for k, v in contents.metadata.items() if not k.startswith(_STORAGE_KEYS)}
     header = [struct.pack("<4sIQQ", b"GGUF", 3, len(contents.tensors), len(metadata))]
     header += [_string(key) + _typed(value, types.get(key)) for key, value in metadata.items()]
     offset = 0

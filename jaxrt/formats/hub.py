@@ -25,7 +25,7 @@ def download(address: str, *, weights: bool = True, files: Collection[str] = ())
     """The local folder for `hf://owner/name[@revision][/folder]`, or the local file if it names one.
 
     `hf://` is optional. Of a folder, only the config, the tokenizer, those of `files` that it has and
-    (with `weights`) one set of weights are fetched. If the hub cannot be reached, an earlier download is used.
+    (with `weights`) one set of weights are fetched. Without the hub, an earlier download is used.
     """
     match = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
     if not match or ".." in (match["path"] or "").split("/"):

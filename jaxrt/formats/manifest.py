@@ -64,7 +64,7 @@ def _encode_leaf(name: str, array: Any) -> tuple[Any, dict[str, Any]]:
     import jax
 
     leaf: dict[str, Any] = {"name": name}
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         leaf["key_impl"] = str(jax.random.key_impl(array))
         array = jax.random.key_data(array)
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:

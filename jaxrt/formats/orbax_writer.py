@@ -40,19 +40,23 @@ def write(path: Any, contents: Contents) -> None:
 
 
 def save(path: Any, encoded: manifest.Encoded) -> None:
-    """Writes a checkpoint over whichever one is at `path`. Under `jax.distributed`, every process calls this."""
+    """Replaces whichever checkpoint is at `path`. Under `jax.distributed`, every process calls this."""
     with blame(path, "write"), contextlib.ExitStack() as swap:
 
         def begin() -> str:
             _check_replaceable(path)
-            return os.fspath(swap.enter_context(replacing_folder(path)))
+            return str(swap.enter_context(replacing_folder(path)))
+
+        def commit() -> str:
+            swap.close()
+            return ""
 
         new = absolute(_on_first_process(begin))
         try:
             orbax_api().save(new, encoded.tree, custom_metadata=encoded.custom_metadata)
         except Exception as error:
             raise _plainer(error) from error
-        _on_first_process(lambda: swap.close() or "")
+        _on_first_process(commit)
 
 
 def _check_replaceable(path: Any) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ _STORAGE_DTYPES = {f"{kind}Storage": SrcDtype(name) for kind, name in {
 # fmt: on
 _DTYPES = {dtype.value: dtype for dtype in SrcDtype if not dtype.quantized}
 
+# Protocol 0 can only store an id as text.
+_SPELLED_ID = re.compile(r"\('storage', <class '[\w.]*\.(\w+)'>, '(\w+)', '[^']*', (\d+)(, None)?\)")
+
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
@@ -37,6 +41,8 @@ class Storage:
     @classmethod
     def from_id(cls, persistent_id: Any) -> Any:
         match persistent_id:
+            case str() if spelled := _SPELLED_ID.match(persistent_id):
+                return cls.from_id(("storage", Name("torch", spelled[1]), spelled[2], "", int(spelled[3])))
             case ("storage", Name(_, kind), str(key) | int(key), _, int(count), *view):
                 if kind not in _STORAGE_DTYPES:
                     raise CheckpointError(f"it has a storage of the unknown type {kind}")
@@ -44,9 +50,7 @@ class Storage:
                 return cls(str(key), _STORAGE_DTYPES[kind], int(start), int(count))
             case ("module", class_name, *_):  # Legacy files keep the source of each module's class.
                 return class_name
-        raise CheckpointError(
-            "its pickle refers to something other than a storage, so PyTorch cannot load it"
-        )
+        raise CheckpointError("its pickle refers to something other than a storage")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _read_legacy(cursor: Cursor) -> tuple[Any, dict[str, Span]]:
 
 
 def _contents(root: Any, pickled: Span, storage: Callable[[str], Span], big_endian: bool) -> Contents:
-    # Objects are placeholders. Only a file with no other tensors, such as a whole model, is searched for some.
+    # Objects are placeholders, and are searched only if the file has no other tensors: it is a whole model.
     for children in (_children, _object_children):
         contents, has_views = Contents("pytorch"), False
         for name, leaf in named_leaves(root, children):
@@ -99,7 +99,7 @@ def _inline_storage(call: Call, pickled: Span) -> tuple[Any, Span] | None:
             unpickle(cursor, _no_storage)
             storage, spans = _read_legacy(cursor)
             view = torch_view(Call(call.function, (storage, *rest)))
-            return view and (view, spans[storage.key])
+            return (view, spans[storage.key]) if view else None
     return None
 
 

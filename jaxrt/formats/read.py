@@ -45,7 +45,7 @@ def open_checkpoint(source: PathLike | Sequence[PathLike] | Mapping[Any, Any]) -
         with blame(path):
             return Checkpoint(os.fspath(source), _read_path(path))
     if isinstance(source, Sequence) and all(isinstance(shard, str | os.PathLike) for shard in source):
-        label = f"[{', '.join(map(os.fspath, source))}]"
+        label = f"[{', '.join(map(str, source))}]"
         with blame(label):
             return Checkpoint(label, _read_shards([_located(shard) for shard in source]))
     raise CheckpointError(

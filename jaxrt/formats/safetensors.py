@@ -77,7 +77,9 @@ def write(file: BinaryIO, contents: Contents) -> None:
     stored = {name: notes.carrier(raw, _CODES) for name, raw in contents.tensors.items()}
     contents = notes.with_notes(contents, stored)
     metadata = {k: v if isinstance(v, str) else json.dumps(v) for k, v in contents.metadata.items()}
-    metadata |= {"format": code for code, name in _FRAMEWORKS.items() if name == contents.framework}
+    for code, framework in _FRAMEWORKS.items():
+        if framework == contents.framework:
+            metadata["format"] = code
     # Widest first, so that each tensor is aligned: the format allows no padding between them.
     order = sorted(stored.values(), key=lambda raw: -raw.dtype.numpy.itemsize)
     ends = dict(zip((r.name for r in order), itertools.accumulate(r.nbytes for r in order), strict=True))

@@ -110,6 +110,9 @@ class Span(Filler):
         self.source.read_into(memoryview(buffer), self.start)
         return bytes(buffer)
 
+    def piece(self, offset: int, size: int) -> "Span | None":
+        return self.part(offset, size) if isinstance(self.source, File | Memory) else None
+
     def fill(self, buffer: NDArray[np.uint8]) -> None:
         with blame(self.source.path):
             self.source.read_into(buffer.data, self.start)

@@ -80,7 +80,7 @@ def _read(folder: Any, weights: bool) -> SavedState:
         if folder.is_dir() and (step := orbax.newest_step(folder)):
             raise CheckpointError(f"it is a run of several steps. Name one, such as {step}.")
         raise CheckpointError(
-            "it is not a saved session, or it is damaged. To fill a model from a checkpoint, use `jaxrt.load`."
+            "it is damaged, or not a saved session. To fill a model from a checkpoint, use `jaxrt.load`."
         )
     pairs = zip(fields["leaves"], orbax.read_leaves(folder, fields), strict=True)
     wanted = [(leaf, raw) for leaf, raw in pairs if weights or leaf["group"] != "weights"]

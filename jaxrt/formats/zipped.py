@@ -18,7 +18,6 @@ def read(span: Span) -> Contents:
         and not contents.tensors
         and not any(name.endswith(".npy") for name in archive.members)
     ):
-        raise CheckpointError(
-            f"it is a zip file, but no PyTorch, npz or Keras one. It holds {', '.join(list(archive.members)[:10])}."
-        )
+        held = ", ".join(list(archive.members)[:10])
+        raise CheckpointError(f"it is a zip file, but no PyTorch, npz or Keras one. It holds {held}.")
     return contents

@@ -30,6 +30,10 @@ class Filler(abc.ABC):
         """Those bytes alone, if they can be read without the rest."""
         return None
 
+    @abc.abstractmethod
+    def piece(self, offset: int, size: int) -> "Filler | None":
+        """A range of the data, if it is as cheap and as safe to read alone."""
+
     def __call__(self) -> NDArray[np.uint8]:
         buffer = aligned_bytes(self.size)
         self.fill(buffer)
@@ -60,7 +64,7 @@ class RawTensor:
         if not isinstance(array, np.ndarray | np.generic):
             import jax
 
-            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
                 array = jax.random.key_data(array)
         raw = cls(name, array.shape, SrcDtype.of(array.dtype), lambda: aligned_copy(np.asarray(array)))
         raw.origin = array
@@ -109,6 +113,19 @@ class RawTensor:
             return None
         data = self._load.part(start // elements * size, (stop - start) // elements * size)
         return data and RawTensor(self.name, (stop - start,), self.dtype, data)
+
+    def part(self, start: int, stop: int) -> "RawTensor | None":
+        """The flat, lazy tensor of these row-major elements, or `None` if they cannot be read alone."""
+        if not 0 <= start <= stop <= math.prod(self.shape):
+            raise IndexError(f"{self!r} has no elements {start} to {stop}")
+        elements, size = self.dtype.block
+        if start % elements or stop % elements:
+            return None
+        first, last = start // elements * size, stop // elements * size
+        if self._data is not None:
+            return RawTensor(self.name, (stop - start,), self.dtype, self._data[first:last])
+        piece = self._load.piece(first, last - first) if isinstance(self._load, Filler) else None
+        return piece and RawTensor(self.name, (stop - start,), self.dtype, piece)
 
     def renamed(self, name: str) -> "RawTensor":
         """The same tensor under another name."""
