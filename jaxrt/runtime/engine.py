@@ -75,7 +75,7 @@ class Engine:
             if is_key(leaf) or (name in self.model.random and not name.endswith("count")):
                 entropy = np.random.SeedSequence([int(seed), zlib.crc32(name.encode())])
                 like = jax.random.key_data(leaf) if is_key(leaf) else leaf
-                data = entropy.generate_state(like.size).reshape(like.shape)
+                data: Any = entropy.generate_state(like.size).reshape(like.shape)
                 impl = jax.random.key_impl(leaf) if is_key(leaf) else None
                 fresh[name] = jax.random.wrap_key_data(data, impl=impl) if impl else data
             elif name in self.model.random:

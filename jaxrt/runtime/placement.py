@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
@@ -83,7 +84,9 @@ class Placement:
         """Inside a program, keeps a result on `sharding`."""
         if self.mesh is None:
             return array
-        return (jax.reshard if self.mesh.explicit_axes else jax.lax.with_sharding_constraint)(array, sharding)
+        if self.mesh.explicit_axes:
+            return jax.reshard(array, sharding)
+        return jax.lax.with_sharding_constraint(array, sharding)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """While it is open, a bare `PartitionSpec` in a traced model refers to this mesh."""
@@ -98,7 +101,7 @@ class Placement:
 def find_device(device: Any) -> Any:
     """The device that `"cpu"`, `"gpu"`, `"tpu"`, `"gpu:1"`, a `jax.Device` or `None` stands for."""
     if device is None:
-        device = jax.config.jax_default_device or jax.local_devices()[0]
+        device = jax.config.values["jax_default_device"] or jax.local_devices()[0]
     if isinstance(device, jax.Device):
         return device
     platform, _, index = str(device).partition(":")
@@ -122,14 +125,15 @@ def mesh_of(arrays: Iterable[Any]) -> Mesh | None:
 
 
 def is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def wrap_key(data: Any, dtype: Any) -> jax.Array:
     """Typed keys of `dtype` from their uint32 data."""
     impls = []
     jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), dtype))
-    return jax.random.wrap_key_data(data, impl=impls[0])
+    keys: jax.Array = jax.random.wrap_key_data(data, impl=impls[0])
+    return keys
 
 
 def to_host(array: Any) -> np.ndarray[Any, Any]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from jaxrt.errors import InputError
+from jaxrt.graph import inline, prune
+from jaxrt.graph.describe import Description, describe
 from jaxrt.runtime.assemble import assemble, with_values
 from jaxrt.runtime.binding import NO_CARRY
 from jaxrt.runtime.engine import Engine
@@ -97,6 +99,12 @@ class Plan:
         structs = signature.at(signature.check_sizes(sizes, needed=signature.symbols))
         self._turns.call(tuple(struct.shape for struct in structs))
         return self
+
+    def describe(self, **sizes: int) -> Description:
+        """The operations of one turn at these sizes, as the model was written, with their costs."""
+        model = self._engine.model
+        graph = model.trace(model.signature.check_sizes(sizes, needed=model.signature.symbols)).graph
+        return describe(prune(inline(graph)))
 
     def with_weights(self, source: Any, prefix: str | None = None) -> Self:
         """The same plan with the values of a module, a session or a partial mapping, matched by name.

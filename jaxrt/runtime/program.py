@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrt.errors import Error, InputError
 from jaxrt.graph import evaluate
+from jaxrt.graph.liveness import Liveness
 from jaxrt.optimize import Target, optimize
 from jaxrt.runtime.lanes import with_pause
 from jaxrt.runtime.model import Trace
@@ -36,7 +37,10 @@ class Program:
             placement,
         )
         self.written = [index for index, name in enumerate(layout.buffers) if name in graph.updates]
-        self.donated = [index for index in self.written if index >= layout.first_large]
+        reusable = Liveness(graph).reusable
+        self.donated = [
+            i for i, name in enumerate(layout.buffers) if name in reusable and i >= layout.first_large
+        ]
         self.shardings = [*shardings, *[placement.whole] * (len(graph.inputs) - len(shardings))]
         names, count = list(layout.buffers), len(weight_layout.buffers)
         written = [names[index] for index in self.written]

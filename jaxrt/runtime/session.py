@@ -1,17 +1,19 @@
 """Sessions: the state of one user of a plan."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
 
 from jaxrt.errors import Error
+from jaxrt.graph.describe import OperationDescription, describe
 from jaxrt.runtime.leaves import fitted
 from jaxrt.runtime.moment import ALL, Moment, Runner, with_leaves
 from jaxrt.runtime.program import LOST
 from jaxrt.runtime.state import FrozenSimpleState, SessionState
 from jaxrt.runtime.turns import Turns
+from jaxrt.runtime.walk import Walk, opened
 
 
 class BaseSession:
@@ -107,6 +109,7 @@ class Session(BaseSession):
     """Runs a plan turn by turn, and carries its state from each to the next. See `Plan.session`."""
 
     _runner: Turns
+    _walked: tuple[Moment, Any] | None = None
 
     def run(self, *inputs: Any) -> Any:
         """Runs one turn and returns the model's outputs, without waiting for them."""
@@ -116,6 +119,45 @@ class Session(BaseSession):
                 moment = self._idle()
             self._moment, outputs = self._runner.run(moment, inputs)
         return outputs
+
+    def walk(self, *inputs: Any) -> Iterator[tuple[OperationDescription, tuple[jax.Array, ...]]]:
+        """Opens a turn, and runs it as the model was written: each operation, with its outputs.
+
+        Stop anywhere, `freeze`, and `finish` the turn here or in a fork. A walk that is followed to its
+        end completes the turn.
+        """
+        with self._lock:
+            moment = opened(self._runner, self._idle(), inputs)
+            walk = Walk(self._runner, moment)
+            self._moment = moment
+        return self._follow(walk, moment.inputs)
+
+    def finish(self) -> Any:
+        """Completes the turn that a walk opened, and returns the model's outputs."""
+        with self._lock:
+            moment = self._intact()
+            walked, self._walked = self._walked, None
+            if moment.inputs:
+                self._moment, outputs = Walk(self._runner, moment).finish(moment)
+            elif walked and walked[0].buffers is moment.buffers and walked[0].turns == moment.turns:
+                outputs = walked[1]
+            else:
+                raise Error("this session has no turn to finish. Open one with walk().")
+        return outputs
+
+    def _follow(self, walk: Walk, inputs: Mapping[int, Any]) -> Iterator[Any]:
+        operations = describe(walk.graph).operations
+        while True:
+            with self._lock:
+                moment = self._now()
+                if moment.inputs is not inputs:
+                    raise Error("the turn of this walk was finished or reset. Start another walk.")
+                if walk.done:
+                    self._walked = walk.finish(moment)
+                    self._moment = self._walked[0]
+                    return
+                self._moment, outputs = walk.advance(moment)
+            yield operations[walk.index - 1], outputs
 
     def _idle(self) -> Moment:
         moment = self._intact()

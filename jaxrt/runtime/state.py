@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from jaxrt.errors import Error
 from jaxrt.runtime.placement import is_key, to_host
 
+T = TypeVar("T")
 _FIELDS = ("inputs", "resolved_symbols", "tensors", "states", "turns")
 
 
@@ -104,8 +105,9 @@ def counter(number: int) -> Any:
     return np.int32(number) if number < 2**31 else np.int64(number)
 
 
-def _clone(state: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, state)
+def _clone(state: T) -> T:
+    copy: T = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, state)
+    return copy
 
 
 def _nbytes(state: Any) -> int:

@@ -22,7 +22,9 @@ _GUESSES = ((2, 32), (1, 32), (32, 32), (2, 512), (1, 512), (512, 512), (1, 1), 
 
 
 class Tracer:
-    """The `Model` for Python code. `state` names the leaves it writes, and `closed` the arrays it captures."""
+    """The `Model` for Python code. It writes the leaves in `state`, and captures the arrays in `closed`."""
+
+    example: Mapping[str, int]
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ def _parse(text: str) -> Spec:
     name = re.sub(r"^(bf|[fiuc])(?=\d+$)", lambda short: _SHORT[short[1]], match[1])
     try:
         dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(name))
-        if not (jnp.issubdtype(dtype, jnp.number) or dtype == bool):
+        if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
             raise TypeError(name)
     except TypeError:
         raise Error(

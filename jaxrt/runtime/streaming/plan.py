@@ -12,6 +12,7 @@ import numpy as np
 from jaxrt.errors import InputError, PulseError
 from jaxrt.graph import Graph, evaluate, inline
 from jaxrt.graph import trace as trace_graph
+from jaxrt.graph.describe import Description, describe
 from jaxrt.pulse.contract import POSITION, Pulsed
 from jaxrt.runtime.cache import Cache
 from jaxrt.runtime.engine import PROGRAMS, Engine
@@ -94,6 +95,13 @@ class PulsedPlan(Plan):
             chunk.variant.runnable(step)
         return self
 
+    def describe(self, **sizes: int) -> Description:
+        """The operations of one step; by default, of one pulse."""
+        streams = self._streams
+        variant = streams.variant({**streams.example.sizes, **streams.signature.check_sizes(sizes)})
+        pulses = max(1, sizes.get(self._symbol, 0) // variant.schedule.pulse)
+        return describe(variant.trace(Step(pulses)).graph)
+
     def init(self, **sizes: int) -> SessionState:
         """The initial state, for `step`, at these sizes of the symbols other than time."""
         streams = self._streams
@@ -133,7 +141,8 @@ class _Pulser:
     def _pulse(self, engine: Engine, sizes: Mapping[str, int]) -> tuple[Pulsed, Any]:
         from jaxrt.pulse import pulse
 
-        model, symbol, structures = engine.model, self._options[0], []
+        model, symbol = engine.model, self._options[0]
+        structures: list[Any] = []
 
         def graph_at(length: int) -> Graph:
             trace = model.trace({**sizes, symbol: length})

@@ -90,7 +90,7 @@ class StreamPool(Pool):
 
     def _jobs(self, given: Mapping[Lane, tuple[list[Any], Chunk]], last: int | None) -> dict[Lane, Any]:
         variant = next(iter(given.values()))[1].variant
-        jobs = {}
+        jobs: dict[Lane, Job] = {}
         for lane, (arrays, chunk) in given.items():
             try:
                 if chunk.variant is not variant:
