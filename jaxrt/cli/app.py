@@ -10,6 +10,7 @@ from jaxrt.errors import Error
 
 # Each is a function of that name in the module of that name.
 COMMANDS: tuple[str, ...] = (
+    "generate",
     "inspect",
     "convert",
 )

@@ -4,16 +4,27 @@ from jaxrt.models.bert import Bert, BertConfig
 from jaxrt.models.gpt2 import GPT2, GPT2Config
 from jaxrt.models.gtcrn import GTCRN
 from jaxrt.models.llama import Llama, LlamaConfig
+from jaxrt.models.pretrained import from_pretrained
 from jaxrt.models.resnet import ResNet, ResNetConfig
+from jaxrt.models.text.generator import Conversation, Generator
+from jaxrt.models.text.reply import Reply
+from jaxrt.models.text.sampling import Sampling
+from jaxrt.models.text.tokenizer import Tokenizer
 
 __all__ = [
     "GPT2",
     "GTCRN",
     "Bert",
     "BertConfig",
+    "Conversation",
     "GPT2Config",
+    "Generator",
     "Llama",
     "LlamaConfig",
+    "Reply",
     "ResNet",
     "ResNetConfig",
+    "Sampling",
+    "Tokenizer",
+    "from_pretrained",
 ]

@@ -1,0 +1,1 @@
+"""How published models spell their configs and their tensors' names."""

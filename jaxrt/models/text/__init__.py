@@ -1,0 +1,1 @@
+"""Text generation: tokenizers, chat templates, sampling, conversations and batches."""

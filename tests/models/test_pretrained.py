@@ -1,0 +1,171 @@
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxrt
+from jaxrt import CheckpointError
+from jaxrt.models import from_pretrained
+from tests.models.folders import SAMPLES, expected, sample, write_folder, write_gguf
+
+run = jax.jit(lambda model, *inputs: model(*inputs))
+
+
+def check(model, name):
+    inputs, want = expected(name)
+    assert_allclose(run(model, *inputs), want, atol=2e-5)
+
+
+def dtypes(model):
+    return {leaf.dtype.name for leaf in jax.tree.leaves(model)}
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert"])
+def test_a_folder_gives_the_outputs_of_transformers(name):
+    check(from_pretrained(SAMPLES / name), name)
+
+
+def test_weights_keep_their_dtype_unless_asked_and_outputs_are_float32():
+    model = from_pretrained(SAMPLES / "qwen3")
+    assert dtypes(model) == {"bfloat16"}
+    assert run(model, *expected("qwen3")[0]).dtype == jnp.float32
+    assert dtypes(from_pretrained(SAMPLES / "qwen3", param_dtype="float32")) == {"float32"}
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2"])
+def test_the_config_of_transformers_4_means_the_same(tmp_path, name):
+    config, tensors = sample(name)
+    rope = config.pop("rope_parameters")
+    config.pop("layer_types", None)
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": None if name == "qwen2" else rope}
+    if name == "mistral":
+        rope["type"] = rope.pop("rope_type")
+    check(from_pretrained(write_folder(tmp_path, config, tensors)), name)
+
+
+def test_old_names_and_buffers_are_understood(tmp_path):
+    config, tensors = sample("bert")
+    old = {
+        name.removeprefix("bert.")
+        .replace("Norm.weight", "Norm.gamma")
+        .replace("Norm.bias", "Norm.beta"): value
+        for name, value in tensors.items()
+    }
+    write_folder(tmp_path, config, old | {"embeddings.position_ids": np.arange(32)})
+    check(from_pretrained(tmp_path / "model.safetensors"), "bert")
+
+
+def test_a_model_that_jaxrt_saved_loads_beside_its_config(tmp_path):
+    write_folder(tmp_path, *sample("llama"))
+    jaxrt.save(tmp_path / "model.safetensors", from_pretrained(tmp_path))
+    check(from_pretrained(tmp_path), "llama")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "type = 'yarn', which jaxrt does not"),
+        ("llama", {"rope_scaling": {"rope_type": "default", "mscale": 2}}, "not implement: mscale = 2"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("llama", {"rope_interleaved": True}, "not implement: rope_interleaved = True"),
+        ("llama", {"sliding_window": 4}, "not implement: sliding_window = 4"),
+        ("llama", {"attn_logit_softcapping": 30.0}, "not implement: attn_logit_softcapping"),
+        ("llama", {"quantization_config": {"bits": 4}}, "not implement: quantization_config"),
+        ("llama", {"auto_map": {"AutoModel": "custom.Model"}}, "not implement: auto_map"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act = 'relu2'.*It has: gelu"),
+        ("llama", {"model_type": "t5"}, "model_type = 't5'.*It has: llama"),
+        ("llama", {"hidden_size": None}, "lacks `hidden_size`"),
+        ("llama", {"hidden_size": "16"}, "hidden_size = '16', which must be a whole number"),
+        ("llama", {"num_hidden_layers": 10**9}, "from 1 to 4096"),
+        ("llama", {"num_key_value_heads": 3}, "a divisor of 4"),
+        ("llama", {"rms_norm_eps": -1}, "a positive number"),
+        ("llama", {"num_hidden_layers": 3}, r"missing +blocks\.2\."),
+        ("llama", {"num_hidden_layers": 1}, r"unused +\S*(blocks|layers)\.1\."),
+        ("llama", {"tie_word_embeddings": True}, "lm_head.weight and model.embed_tokens.weight differ"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types = "),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights = False"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "not implement: scale_attn_by"),
+        ("bert", {"position_embedding_type": "relative_key"}, "It has: 'absolute'"),
+        ("bert", {"is_decoder": True}, "not implement: is_decoder"),
+        ("bert", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+    ],
+)
+def test_a_config_that_the_model_cannot_honour_is_refused(tmp_path, name, change, message):
+    config, tensors = sample(name)
+    with pytest.raises(CheckpointError, match=message):
+        from_pretrained(write_folder(tmp_path, config | change, tensors))
+
+
+@pytest.mark.parametrize(
+    "change", [{"architecture": "resnet18d"}, {"global_pool": "max"}, {"model_args": {"output_stride": 8}}]
+)
+def test_a_resnet_variant_is_refused(tmp_path, change):
+    with pytest.raises(CheckpointError, match="jaxrt does not implement"):
+        from_pretrained(write_folder(tmp_path, {"architecture": "resnet18"} | change, {}))
+
+
+def test_an_option_can_be_declared_harmless(tmp_path):
+    config, tensors = sample("gpt2")
+    check(
+        from_pretrained(write_folder(tmp_path, config | {"team": "a"}, tensors), ignore_options=["team"]),
+        "gpt2",
+    )
+
+
+def test_a_spare_copy_of_a_tied_embedding_is_accepted(tmp_path):
+    config, tensors = sample("gpt2")
+    write_folder(tmp_path, config, tensors | {"lm_head.weight": tensors["transformer.wte.weight"]})
+    check(from_pretrained(tmp_path), "gpt2")
+
+
+def test_a_missing_or_damaged_config_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match="absent: there is no such file or folder"):
+        from_pretrained(str(tmp_path / "absent"))
+    (write_folder(tmp_path, *sample("gpt2")) / "config.json").write_text('{"model_type": ')
+    with pytest.raises(CheckpointError, match="config.json is not valid JSON"):
+        from_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(CheckpointError, match="has no config.json"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_gguf_file_gives_the_outputs_of_transformers(tmp_path, name):
+    (tmp_path / "config.json").write_text("Not this file's config.")
+    check(from_pretrained(write_gguf(tmp_path / "model.gguf", *sample(name))), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata"),
+    [("qwen2", {}), ("mistral", {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0})],
+)
+def test_a_gguf_file_without_its_window_agrees_within_that_window(tmp_path, name, metadata):
+    write_gguf(tmp_path / "model.gguf", *sample(name), metadata)
+    (ids,), want = expected(name)
+    assert_allclose(run(from_pretrained(tmp_path), ids[:, :4]), want[:, :4], atol=2e-5)
+
+
+def test_quantized_weights_are_those_that_the_gguf_package_dequantizes(tmp_path):
+    config, tensors = sample("mistral")
+    rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType.Q8_0
+    wider = {name: rng.normal(size=[32 if n < 32 else n for n in x.shape]) for name, x in tensors.items()}
+    config |= {"hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 4}
+    model = from_pretrained(write_gguf(tmp_path / "model.gguf", config, wider, quantize=kind))
+    stored = gguf.quantize(wider["model.layers.1.self_attn.k_proj.weight"].astype(np.float32), kind)
+    assert_array_equal(model.blocks[1].attention.key.kernel[...], gguf.dequantize(stored, kind).T)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rope.scaling.type", "yarn"),
+        ("expert_count", 8),
+        ("rope.dimension_count", 4),
+        ("attention.clamp_kqv", 8.0),
+    ],
+)
+def test_a_gguf_option_that_is_not_implemented_is_refused(tmp_path, key, value):
+    with pytest.raises(CheckpointError, match=f"llama.{key} = {value!r}"):
+        from_pretrained(write_gguf(tmp_path / "model.gguf", *sample("llama"), {f"llama.{key}": value}))
