@@ -29,6 +29,8 @@ class Recipe:
 
     sources: tuple[str, ...]
     make: Callable[..., Any]
+    restore: Callable[[Any], Any] | None = None
+    """If there is one source, the exact inverse of `make`. The plan then need not keep the source."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """What a pass works with: questions about a graph, and edits that are applied together at the end."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,22 +16,45 @@ from jaxrt.optimize.contract import Optimized, Recipe, Target
 class Editor:
     """One pass over a graph. Questions are answered about the graph as it was before any edit."""
 
-    def __init__(self, program: Optimized, weights: Mapping[str, Any], target: Target) -> None:
+    def __init__(
+        self, program: Optimized, weights: Mapping[str, Any], target: Target, held: Container[str] = ()
+    ) -> None:
         self.graph = program.graph
         self.target = target
-        self._data = weights
+        self._data, self._held = weights, held
         self._recipes = dict(program.recipes)
         self._weights = dict(self.graph.weights)
         self._names = {value: name for name, value in self._weights.items()}
-        self._producers = self.graph.producers()
-        self._consumers = self.graph.consumers()
         self._results = set(self.graph.results)
-        self._static = set(self._names)
-        for operation in self.graph.operations:
-            if all(map(self.is_static, operation.inputs)) and is_pure(operation):
-                self._static.update(operation.outputs)
         self._inserted: dict[Operation, list[Operation]] = {}
+        self._emitted: list[Operation] = []
+        self._shared: dict[Hashable, tuple[Value, ...]] = {}
         self._replaced: dict[Value, Value] = {}
+
+    # Most passes find nothing to do in most graphs, so the tables are built on first use.
+    @functools.cached_property
+    def _producers(self) -> dict[Value, Operation]:
+        return self.graph.producers()
+
+    @functools.cached_property
+    def _consumers(self) -> dict[Value, list[Operation]]:
+        return self.graph.consumers()
+
+    @functools.cached_property
+    def _positions(self) -> dict[Operation, int]:
+        return {operation: i for i, operation in enumerate(self.graph.operations)}
+
+    @functools.cached_property
+    def _static(self) -> set[Value]:
+        static = set(self._names)
+        for operation in self.graph.operations:
+            if all(x in static or x.constant is not None for x in operation.inputs) and is_pure(operation):
+                static.update(operation.outputs)
+        return static
+
+    def position(self, operation: Operation | None) -> int:
+        """An operation's place in the graph's order. `None`, the producer of an argument, comes first."""
+        return -1 if operation is None else self._positions[operation]
 
     def producer(self, value: Value, *kinds: str) -> Operation | None:
         """The operation that makes `value`, if there is one and it is of one of `kinds` (default: any)."""
@@ -57,25 +81,50 @@ class Editor:
         """Whether `value` depends only on weights and constants, and so is known at plan time."""
         return value.constant is not None or value in self._static
 
+    def is_constant(self, value: Value) -> bool:
+        """Whether `value` is static and depends on no weight, so that it can never change."""
+        return value.constant is not None or (self.is_static(value) and not self._history([value]).weights)
+
+    def holds(self, tag: str, *sources: Value) -> bool:
+        """Whether the plan has already derived this weight, for another program."""
+        return self._derived_name(tag, sources) in self._held
+
     def data(self, value: Value) -> Any:
         """What a static value holds now. A choice based on it must be checked again by a recipe."""
         recipe = self._recipe(lambda x: x, [value])
         return recipe.make(*map(self._named_data, recipe.sources))
 
-    def derive(self, tag: str, make: Callable[..., Any], *sources: Value, like: Any = None) -> Value:
+    def derive(
+        self,
+        tag: str,
+        make: Callable[..., Any],
+        *sources: Value,
+        like: Any = None,
+        restore: Callable[[Any], Any] | None = None,
+    ) -> Value:
         """A new weight, `make(*sources)`, computed at plan time from static values.
 
         `tag` must tell `make` from any other function, with whatever it closes over. `like` is the
-        result's shape and dtype, for a `make` that JAX cannot trace.
+        result's shape and dtype, for a `make` that JAX cannot trace. `restore` is the exact inverse
+        of a `make` that has one source.
         """
-        name = f"{tag}({', '.join(map(self._spell, sources))})"
+        name = self._derived_name(tag, sources)
         if name not in self._weights:
             result = jax.eval_shape(make, *map(struct, sources)) if like is None else like
             value = Value(jax.core.ShapedArray(result.shape, result.dtype))
             self._weights[name], self._names[value] = value, name
             self._static.add(value)
-            self._recipes[name] = self._recipe(make, sources)
+            inverse = restore if len(sources) == 1 and self.is_weight(sources[0]) else None
+            self._recipes[name] = replace(self._recipe(make, sources), restore=inverse)
         return self._weights[name]
+
+    def emit(self, fn: Callable[..., Any], *inputs: Value, key: Hashable = None) -> tuple[Value, ...]:
+        """New values, `fn(*inputs)`, for later edits to read. Equal inputs with an equal `key` share them."""
+        shared = (fn if key is None else key, inputs)
+        if shared not in self._shared:
+            operations, self._shared[shared] = splice(fn, *inputs)
+            self._emitted += operations
+        return self._shared[shared]
 
     def replace(self, old: Value | Sequence[Value], fn: Callable[..., Any], *inputs: Value) -> None:
         """Makes the readers of `old`, one computed value or several, read `fn(*inputs)` instead.
@@ -100,13 +149,16 @@ class Editor:
         graph = self.graph
         if self._replaced:
             operations = (new for old in graph.operations for new in (*self._inserted.get(old, ()), old))
-            graph = replace(graph, weights=self._weights, operations=tuple(operations))
+            graph = replace(graph, weights=self._weights, operations=(*operations, *self._emitted))
             graph = substitute(graph, self._replaced)
             graph = prune(replace(graph, operations=_in_order(graph.operations, graph.producers())))
         needed = list(graph.weights)
         for name in needed:
             needed.extend(self._recipes[name].sources if name in self._recipes else ())
         return Optimized(graph, {name: self._recipes[name] for name in needed if name in self._recipes})
+
+    def _derived_name(self, tag: str, sources: Sequence[Value]) -> str:
+        return f"{tag}({', '.join(map(self._spell, sources))})"
 
     def _named_data(self, name: str) -> Any:
         recipe = self._recipes.get(name)

@@ -1,15 +1,22 @@
 """The order of the passes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from jaxrt.graph import Graph, prune
+from jaxrt.optimize.attention import native_attention
 from jaxrt.optimize.batch_norm import fold_batch_norm
 from jaxrt.optimize.contract import Optimized, Target
 from jaxrt.optimize.convolution import native_convolutions
 from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.folding import fold_weights
 from jaxrt.optimize.fuse import fuse, is_small
+from jaxrt.optimize.norms import native_norms
 from jaxrt.optimize.pooling import native_pooling
+from jaxrt.optimize.precision import lower_precision
+from jaxrt.optimize.products import native_products
+from jaxrt.optimize.scans import hoist_from_scans, merge_scans
+from jaxrt.optimize.simplify import simplify
 
 Pass = Callable[[Editor], None]
 
@@ -17,22 +24,35 @@ Pass = Callable[[Editor], None]
 KERNELS: tuple[Pass, ...] = (
     native_convolutions,
     native_pooling,
+    native_products,
+    native_attention,
+    native_norms,
 )
 
 PASSES: tuple[Pass, ...] = (
     # Rewrites that help on any device.
+    simplify,
     fold_batch_norm,
+    hoist_from_scans,
+    merge_scans,
     *KERNELS,
+    lower_precision,
     # Whatever still depends only on weights is computed at plan time.
+    fold_weights,
 )
 
 
-def optimize(graph: Graph, weights: Mapping[str, Any], target: Target) -> Optimized:
-    """A faster form of `graph` for `target`. `weights` has the values of the graph's weights."""
+def optimize(
+    graph: Graph, weights: Mapping[str, Any], target: Target, held: Container[str] = ()
+) -> Optimized:
+    """A faster form of `graph` for `target`.
+
+    `weights` has the values of the graph's weights, and `held` the names already derived from them.
+    """
     program = Optimized(prune(graph))
     skipped = KERNELS if is_small(program.graph, target) else ()
     for rewrite in (rewrite for rewrite in PASSES if rewrite not in skipped):
-        editor = Editor(program, weights, target)
+        editor = Editor(program, weights, target, held)
         rewrite(editor)
         program = editor.finish()
     return fuse(program, target)

@@ -29,7 +29,7 @@ class Program:
         placement, graph, self.structure = layout.placement, source.graph, source.structure
         with placement.scope():
             graph = with_packed_state(with_pause(graph) if target.lanes else graph, layout)
-            optimized = optimize(graph, weights, target)
+            optimized = optimize(graph, weights, target, weights.derived)
         graph, self.recipes = optimized.graph, optimized.recipes
         self.first_weights = {name: weights.derive(name, self.recipes) for name in graph.weights}
         self.weight_layout = weight_layout = Layout(

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,18 +13,38 @@ from jaxrt.optimize import Recipe
 from jaxrt.runtime.placement import Placement, to_host
 
 
+class _Rebuildable:
+    """A weight that is held only as a derived array, from which it can be restored exactly."""
+
+    def __init__(self, original: jax.Array, derived: jax.Array, restore: Callable[[Any], Any]) -> None:
+        self._original, self._sharding = weakref.ref(original), original.sharding
+        self._derived, self._restore = derived, restore
+
+    def get(self) -> jax.Array:
+        if (array := self._original()) is None:
+            with jax.core.eval_context():  # The caller may be under `jit`.
+                array = jax.device_put(self._restore(self._derived), self._sharding)
+            self._original = weakref.ref(array)
+        return array
+
+
 class Weights(Mapping[str, jax.Array]):
-    """The weights as the model has them, and those that the optimizer derives from them."""
+    """The weights as the model has them, and those that the optimizer derives from them.
+
+    An original that can be restored from a derived weight lasts only while someone else holds it.
+    """
 
     def __init__(self, arrays: Mapping[str, jax.Array], placement: Placement) -> None:
-        self._arrays, self._placement = dict(arrays), placement
+        self._arrays: dict[str, jax.Array | _Rebuildable] = dict(arrays)
+        self._placement = placement
         # A derived weight lasts as long as some program uses it.
-        self._derived: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.derived: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
         self.structs = {name: placement.struct(array, array.sharding) for name, array in arrays.items()}
 
     def __getitem__(self, name: str) -> jax.Array:
-        return self._arrays[name]
+        held = self._arrays[name]
+        return held.get() if isinstance(held, _Rebuildable) else held
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.structs)
@@ -39,13 +59,15 @@ class Weights(Mapping[str, jax.Array]):
         """One of the model's weights, or the result of its recipe."""
         if name not in recipes:
             return self[name]
+        recipe = recipes[name]
         with self._lock:
-            if (array := self._derived.get(name)) is None:
-                array = recipes[name].make(
-                    *(self.derive(source, recipes) for source in recipes[name].sources)
-                )
+            if (array := self.derived.get(name)) is None:
+                sources = [self.derive(source, recipes) for source in recipe.sources]
+                array = recipe.make(*sources)
                 sharding = self._placement.sharding(getattr(array, "sharding", None))
-                array = self._derived[name] = jax.device_put(array, sharding)
+                array = self.derived[name] = jax.device_put(array, sharding)
+                if recipe.restore and isinstance(self._arrays.get(recipe.sources[0]), jax.Array):
+                    self._arrays[recipe.sources[0]] = _Rebuildable(sources[0], array, recipe.restore)
         result: jax.Array = array
         return result
 

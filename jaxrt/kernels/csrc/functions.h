@@ -2,6 +2,8 @@
 // infinities give the limits. The coefficients are least-squares fits, weighted for relative error.
 #pragma once
 
+#include <initializer_list>
+
 #include "simd.h"
 
 namespace jaxrt {
@@ -52,6 +54,18 @@ JAXRT_INLINE Vec erf(Vec x) {
   const Vec q = ((((3.809173744e-5f * u + 1.162544856e-3f) * u + 1.496928945e-2f) * u + 1.141094551e-1f) * u +
                  5.020768052e-1f) * u + 1.0f;
   return u > 15.0f ? with_sign(splat(1.0f), x) : x * p / q;
+}
+
+// Unlike 1 - erf(x), this keeps its digits in the tail.
+JAXRT_INLINE Vec erfc(Vec x) {
+  const Vec t = 1.0f / (0.4f * absolute(x) + 1.0f);
+  Vec p = splat(4.194131425e-2f);
+  JAXRT_UNROLL for (float c : {-1.435876306e-1f, 9.055810881e-2f, 8.068315316e-2f, 8.460427330e-2f, 1.914139498e-1f,
+                               2.023700675e-1f, 2.263790572e-1f, 2.256377729e-1f}) {
+    p = p * t + c;
+  }
+  const Vec tail = p * t * exp(-x * x);
+  return x < 0.0f ? 2.0f - tail : tail;
 }
 
 JAXRT_INLINE Vec sqrt(Vec x) {

@@ -1,0 +1,108 @@
+// Attention for a few queries, as in decoding. The keys are cut into runs, so that even one head keeps
+// every thread busy, and the runs' partial results are merged.
+#pragma once
+
+#include "attention/head.h"
+
+namespace jaxrt {
+
+inline constexpr int kRun = 32;
+
+// A partial result is the largest score, the sum of the weights, and the weighted sum of the values.
+constexpr int64_t partial_size(const Geometry& g) { return round_up(g.value_depth, 16) + 16; }
+constexpr int64_t kLargest = 0, kTotal = 1, kValues = 16;
+
+// Lane i of the result is the sum of the lanes of x[i]. It overwrites x.
+template <int kCount = kLanes> JAXRT_INLINE Vec sum_each(Vec* x) {
+  if constexpr (kCount == 1) {
+    return x[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const Ints upper = (lane_numbers() & kHalf) != 0;
+    JAXRT_UNROLL for (int i = 0; i < kHalf; ++i) {
+      const Vec a = x[i], b = x[i + kHalf];
+      x[i] = (upper ? b : a) + swap_lanes<kHalf>(upper ? a : b);
+    }
+    return sum_each<kHalf>(x);
+  }
+}
+
+JAXRT_INLINE void prefetch_rows(const float* x, int64_t stride, int64_t rows, int64_t depth) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t d = 0; d < depth; d += 16) __builtin_prefetch(x + r * stride + d);
+  }
+}
+
+template <int kVectors>
+JAXRT_INLINE void weigh_values(const float* weights, const float* v, int64_t stride, int64_t keys, float* out) {
+  Vec sums[kVectors] = {};
+  for (int64_t j = 0; j < keys; ++j) {
+    JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) sums[i] += weights[j] * load(v + j * stride + i * kLanes);
+  }
+  JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) store(out + i * kLanes, sums[i]);
+}
+
+inline void attend_run(const Geometry& g, const Head& head, int64_t query, int64_t first, float* partial) {
+  const int64_t keys = std::min<int64_t>(kRun, head.keys - first);
+  const float *q = head.q + query * g.q_stride, *k = head.k + first * g.k_stride, *v = head.v + first * g.v_stride;
+  prefetch_rows(k, g.k_stride, keys, g.depth);
+  prefetch_rows(v, g.v_stride, keys, g.value_depth);
+
+  alignas(64) float keep[kRun], scores[kRun];
+  const int64_t mask = first * g.mask_queries + (g.mask_queries == 1 ? 0 : query);
+  for (int64_t j = 0; j < kRun; ++j) {
+    keep[j] = j < keys ? head.keep[mask + j * g.mask_queries] : 0;
+    scores[j] = j < keys ? head.bias[mask + j * g.mask_queries] : -kInfinity;
+  }
+  Vec largest = splat(-kInfinity);
+  for (int64_t j = 0; j < keys; j += kLanes) {
+    Vec dots[kLanes] = {};
+    for (int64_t d = 0; d < g.depth; d += kLanes) {
+      const Vec part = load(q + d, g.depth - d);
+      JAXRT_UNROLL for (int i = 0; i < kLanes; ++i) {
+        dots[i] += part * load(k + std::min(j + i, keys - 1) * g.k_stride + d, g.depth - d);
+      }
+    }
+    const Vec s = score(sum_each(dots), g.scale, load(keep + j), load(scores + j));
+    store(scores + j, s);
+    largest = maximum(largest, s);
+  }
+
+  partial[kLargest] = reduce_max(largest);
+  // A run that is all masked must add nothing, where -inf - -inf would add NaN.
+  const float shift = partial[kLargest] == -kInfinity ? 0 : partial[kLargest];
+  Vec total = {};
+  for (int64_t j = 0; j < keys; j += kLanes) {
+    const Vec weights = exp(load(scores + j) - shift);
+    store(scores + j, weights);
+    total += weights;
+  }
+  partial[kTotal] = reduce_sum(total);
+
+  int64_t d = 0;
+  for (; d + 4 * kLanes <= g.value_depth; d += 4 * kLanes) weigh_values<4>(scores, v + d, g.v_stride, keys, partial + kValues + d);
+  for (; d < g.value_depth; d += kLanes) {
+    Vec sum = {};
+    for (int64_t j = 0; j < keys; ++j) sum += scores[j] * load(v + j * g.v_stride + d, g.value_depth - d);
+    store(partial + kValues + d, sum);
+  }
+}
+
+// Merges the partial results of one query, which lie `stride` apart.
+inline void merge_runs(const Geometry& g, float* partials, int64_t runs, int64_t stride, float* out) {
+  Vec largest = splat(-kInfinity);
+  for (int64_t r = 0; r < runs; ++r) largest = maximum(largest, splat(partials[r * stride + kLargest]));
+  float total = 0;
+  for (int64_t r = 0; r < runs; ++r) {
+    float* partial = partials + r * stride;
+    partial[kLargest] = exp(partial[kLargest] - largest)[0];
+    total += partial[kLargest] * partial[kTotal];
+  }
+  for (int64_t d = 0; d < g.value_depth; d += kLanes) {
+    Vec sum = {};
+    for (int64_t r = 0; r < runs; ++r) sum += partials[r * stride + kLargest] * load(partials + r * stride + kValues + d);
+    store(out + d, runs == 0 ? sum : sum / total, g.value_depth - d);
+  }
+}
+
+}  // namespace jaxrt

@@ -1,0 +1,160 @@
+// Attention for a block of queries, one to a lane. Keys and values are then read where they lie, and the
+// softmax never sums across a vector.
+#pragma once
+
+#include <utility>
+
+#include "attention/head.h"
+
+namespace jaxrt {
+
+inline constexpr int kBlock = 2 * kLanes;
+
+// out[i, :] = sum over j of a[i * i_stride + j * j_stride] * b[j, :], where b and out have kBlock columns.
+template <int kRows = kRegisters == 32 ? 8 : 6>
+void multiply_block(const float* a, int64_t i_stride, int64_t j_stride, const float* b, int64_t rows, int64_t terms,
+                    float* out) {
+  for (; rows >= kRows; rows -= kRows, a += kRows * i_stride, out += kRows * kBlock) {
+    Vec sums[kRows][2] = {};
+    for (int64_t j = 0; j < terms; ++j) {
+      const Vec left = load(b + j * kBlock), right = load(b + j * kBlock + kLanes);
+      JAXRT_UNROLL for (int i = 0; i < kRows; ++i) {
+        const Vec factor = splat(a[i * i_stride + j * j_stride]);
+        sums[i][0] += factor * left;
+        sums[i][1] += factor * right;
+      }
+    }
+    JAXRT_UNROLL for (int i = 0; i < kRows; ++i) {
+      store(out + i * kBlock, sums[i][0]);
+      store(out + i * kBlock + kLanes, sums[i][1]);
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply_block<kRows == 6 ? 4 : kRows / 2>(a, i_stride, j_stride, b, rows, terms, out);
+  }
+}
+
+template <int kBit = kLanes / 2> JAXRT_INLINE void transpose_square(Vec* x) {
+  const Ints upper = (lane_numbers() & kBit) != 0;
+  JAXRT_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kBit) continue;
+    const Vec a = x[i], b = x[i + kBit];
+    x[i] = upper ? swap_lanes<kBit>(b) : a;
+    x[i + kBit] = upper ? b : swap_lanes<kBit>(a);
+  }
+  if constexpr (kBit > 1) transpose_square<kBit / 2>(x);
+}
+
+// to[c, r] = from[r, c], for r below `rows` and c below `columns`.
+inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Vec square[kLanes];
+      JAXRT_UNROLL for (int i = 0; i < kLanes; ++i) {
+        square[i] = load(from + std::min(r + i, rows - 1) * from_stride + c, columns - c);
+      }
+      transpose_square(square);
+      JAXRT_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (c + i < columns) store(to + (c + i) * to_stride + r, square[i], rows - r);
+      }
+    }
+  }
+}
+
+class QueryBlock {
+ public:
+  QueryBlock(const Geometry& g, const Head& head, int64_t first)
+      : g_(g), head_(head), first_(first), count_(std::min<int64_t>(kBlock, g.queries - first)) {
+    static thread_local Scratch scratch;
+    columns_ = scratch.get<float>((std::max(g.depth, g.value_depth) + head.keys) * kBlock);
+    scores_ = columns_ + std::max(g.depth, g.value_depth) * kBlock;
+  }
+
+  void attend() {
+    if (count_ < kBlock) std::fill_n(columns_, g_.depth * kBlock, 0.0f);
+    transpose(head_.q + first_ * g_.q_stride, g_.q_stride, count_, g_.depth, columns_, kBlock);
+
+    // Keys at either end that no query keeps are skipped, if that provably changes nothing.
+    int64_t begin = 0, end = head_.keys;
+    while (begin < end && !is_kept(end - 1)) --end;
+    while (begin < end && !is_kept(begin)) ++begin;
+    add_scores(begin, end);
+    if (!is_neutral(0, begin)) add_scores(0, std::exchange(begin, 0));
+    if (!is_neutral(end, head_.keys)) add_scores(std::exchange(end, head_.keys), head_.keys);
+
+    Vec totals[2] = {};
+    for (int64_t j = begin; j < end; ++j) {
+      JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
+        float* at = scores_ + j * kBlock + half * kLanes;
+        const Vec weights = exp(load(at) - largest_[half]);
+        store(at, weights);
+        totals[half] += weights;
+      }
+    }
+    multiply_block(head_.v + begin * g_.v_stride, 1, g_.v_stride, scores_ + begin * kBlock, g_.value_depth,
+                   end - begin, columns_);
+    for (int half = 0; half < 2 && begin < end; ++half) {
+      const Vec inverse = 1.0f / totals[half];
+      for (float* at = columns_ + half * kLanes; at < columns_ + g_.value_depth * kBlock; at += kBlock) {
+        store(at, load(at) * inverse);
+      }
+    }
+    transpose(columns_, kBlock, g_.value_depth, count_, head_.out + first_ * g_.out_stride, g_.out_stride);
+  }
+
+ private:
+  template <class T> JAXRT_INLINE Vec mask(const T* table, int64_t key, int half) const {
+    if (g_.mask_queries == 1) return splat(table[key]);
+    return load(table + key * g_.mask_queries + first_ + half * kLanes, count_ - half * kLanes);
+  }
+
+  bool is_kept(int64_t key) const {
+    if (g_.mask_queries == 1) return head_.keep[key];
+    const int8_t* keep = head_.keep + key * g_.mask_queries + first_;
+    int8_t any = 0;
+    for (int64_t i = 0; i < count_; ++i) any |= keep[i];
+    return any;
+  }
+
+  void add_scores(int64_t begin, int64_t end) {
+    multiply_block(head_.k + begin * g_.k_stride, g_.k_stride, 1, columns_, end - begin, g_.depth, scores_ + begin * kBlock);
+    // A NaN may be lost from the maximum: it still reaches the total.
+    Vec largest[2] = {largest_[0], largest_[1]};
+    for (int64_t j = begin; j < end; ++j) {
+      JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
+        float* at = scores_ + j * kBlock + half * kLanes;
+        const Vec s = score(load(at), g_.scale, mask(head_.keep, j, half), mask(head_.bias, j, half));
+        store(at, s);
+        largest[half] = s > largest[half] ? s : largest[half];
+      }
+    }
+    std::copy_n(largest, 2, largest_);
+  }
+
+  // Whether keys that no query keeps have weights that underflow to 0, and values that 0 cancels.
+  bool is_neutral(int64_t begin, int64_t end) const {
+    Vec faults = {};
+    for (int64_t j = begin; j < end; ++j) {
+      Vec fault = {};
+      JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
+        const Vec gap = lane_numbers() + half * kLanes < int32_t(count_) ? mask(head_.bias, j, half) - largest_[half]
+                                                                         : splat(-kInfinity);
+        fault = gap < -110.0f ? fault : splat(1.0f);
+      }
+      for (int64_t d = 0; d < g_.value_depth; d += kLanes) {
+        fault += 0.0f * load(head_.v + j * g_.v_stride + d, g_.value_depth - d);
+      }
+      faults += fault;
+    }
+    return reduce_sum(faults) == 0;
+  }
+
+  const Geometry g_;
+  const Head head_;
+  const int64_t first_, count_;
+  float* columns_;  // The queries and then the results, as [depth, kBlock].
+  float* scores_;   // [keys, kBlock]
+  Vec largest_[2] = {splat(-kInfinity), splat(-kInfinity)};
+};
+
+}  // namespace jaxrt

@@ -1,0 +1,214 @@
+// x times one or more packed matrices, each result with its own epilogue. product.py has the contract.
+#include <atomic>
+
+#include "call.h"
+#include "product/epilogue.h"
+#include "product/tile.h"
+
+namespace jaxrt {
+namespace {
+
+constexpr int kMaxResults = 8, kMaxMatrices = 2, kMaxOperands = 6, kMaxConstants = 8, kMaxSteps = 20;
+constexpr int64_t kBlockBytes = 384 << 10;  // Of x: it stays in the L2 cache while the panels pass.
+constexpr int64_t kTaskWork = 1 << 16;      // Multiply-adds. Less is not worth handing to a thread.
+constexpr int64_t kLookAhead = 2048;        // Bytes.
+
+struct Matrix {
+  const char* data;
+  int64_t panel_bytes;
+  const Tiles* tiles;
+};
+
+struct Step {
+  Op op;
+  int left, right;
+};
+
+// A step reads values by number: the products, then the operands, the constants and the earlier steps.
+struct Result {
+  float* data;
+  int64_t columns, panels;
+  int matrix_count, operand_count, constant_count, step_count;
+  Matrix matrices[kMaxMatrices];
+  Patch operands[kMaxOperands];
+  float constants[kMaxConstants];
+  Step steps[kMaxSteps];
+};
+
+struct Product {
+  const float* x;
+  int64_t rows, depth, chunks;
+  bool narrow;  // Whether x is rounded to bfloat16.
+  int result_count;
+  Result results[kMaxResults];
+};
+
+Matrix read_matrix(const Buffer& packed, const Product& product, int64_t panels) {
+  const int64_t depth = product.chunks * kChunk;
+  const auto as = [&](const auto* data, const Tiles& tiles) {
+    return Matrix{reinterpret_cast<const char*>(data), depth * kPanel * int64_t{sizeof *data}, &tiles};
+  };
+  if (packed.holds<BFloat16>()) {
+    require(packed.has_shape({panels, depth / 2, kPanel, 2}), "a packed matrix has the wrong shape");
+#if defined(__AVX512F__)
+    if (product.narrow) return as(packed.data<BFloat16>(), kTiles<BFloat16, BFloat16>);
+#endif
+    return as(packed.data<BFloat16>(), kTiles<float, BFloat16>);
+  }
+  require(!product.narrow, "a bfloat16 product needs bfloat16 matrices");
+  require(packed.has_shape({panels, depth, kPanel, 1}), "a packed matrix has the wrong shape");
+  if (packed.holds<int8_t>()) return as(packed.data<int8_t>(), kTiles<float, int8_t>);
+  if (packed.holds<Float16>()) return as(packed.data<Float16>(), kTiles<float, Float16>);
+  return as(packed.data<float>(), kTiles<float, float>);
+}
+
+void read_product(const Call& call, Product& product) {
+  const Buffer x = call.input(0);
+  product.x = x.data<float>();
+  product.depth = x.dim(-1);
+  require(x.size() > 0, "x is empty");
+  product.rows = x.size() / product.depth;
+  product.chunks = ceil_div(product.depth, kChunk);
+  static const bool can_narrow = kLanes == 16 && jaxrt_supports("avx512bf16");
+  product.narrow = call.scalar<bool>("narrow");
+  require(can_narrow || !product.narrow, "this instruction set has no bfloat16 product");
+  require(call.outputs() <= kMaxResults, "too many results");
+  product.result_count = call.outputs();
+
+  const Span<int64_t> code = call.array("code");
+  const Span<float> constants = call.array<float>("constants");
+  int64_t word = 0, input = 1, constant = 0;
+  const auto next = [&](int64_t low, int64_t high) {
+    const int64_t value = code[word++];
+    require(low <= value && value <= high, "an epilogue is malformed");
+    return static_cast<int>(value);
+  };
+  for (int i = 0; i < product.result_count; ++i) {
+    Result& result = product.results[i];
+    const Buffer out = call.output(i);
+    result.data = out.data<float>();
+    result.columns = out.dim(-1);
+    result.panels = ceil_div(result.columns, kPanel);
+    require(out.size() == product.rows * result.columns, "a result has the wrong number of rows");
+    result.matrix_count = next(1, kMaxMatrices);
+    result.operand_count = next(0, kMaxOperands);
+    result.constant_count = next(0, kMaxConstants);
+    result.step_count = next(1, kMaxSteps);
+    for (int m = 0; m < result.matrix_count; ++m) {
+      result.matrices[m] = read_matrix(call.input(input++), product, result.panels);
+    }
+    for (int o = 0; o < result.operand_count; ++o) {
+      const Buffer operand = call.input(input++);
+      const bool whole = operand.size() == out.size();
+      require(whole || operand.size() == result.columns, "an operand is neither a row nor as large as its result");
+      result.operands[o] = {operand.data<float>(), whole ? result.columns : 0};
+    }
+    for (int c = 0; c < result.constant_count; ++c) result.constants[c] = constants[constant++];
+    const int given = result.matrix_count + result.operand_count + result.constant_count;
+    for (int s = 0; s < result.step_count; ++s) {
+      result.steps[s] = {Op(next(0, int(Op::kCount) - 1)), next(0, given + s - 1), next(0, given + s - 1)};
+    }
+  }
+}
+
+// The rows of x from `first`, as tiles. A thread packs them once for all of its tasks on them.
+const char* packed_rows(const Product& product, uint64_t serial, int64_t first, int64_t rows) {
+  static thread_local struct {
+    Scratch scratch;
+    uint64_t serial;
+    int64_t first;
+    float* tiles;
+  } held;
+  if (held.serial != serial || held.first != first) {
+    const int64_t depth = product.chunks * kChunk;
+    held.tiles = held.scratch.get<float>(rows * depth);
+    for (int64_t r = 0; r < rows; r += kTileRows) {
+      const float* x = product.x + (first + r) * product.depth;
+      const int64_t height = std::min<int64_t>(kTileRows, rows - r);
+#if defined(__AVX512F__)
+      if (product.narrow) pack_tile(x, height, product.depth, reinterpret_cast<BFloat16*>(held.tiles) + r * depth);
+#endif
+      if (!product.narrow) pack_tile(x, height, product.depth, held.tiles + r * depth);
+    }
+    held.serial = serial;
+    held.first = first;
+  }
+  return reinterpret_cast<const char*>(held.tiles);
+}
+
+void compute_panel(const Product& product, const Result& result, int64_t panel, const char* x, int64_t first,
+                   int64_t rows) {
+  alignas(64) float temporaries[kMaxMatrices + kMaxSteps][kTileRows * kPanel];
+  alignas(64) float constants[kMaxConstants][kPanel];
+  Patch values[kMaxMatrices + kMaxOperands + kMaxConstants + kMaxSteps];
+  Patch* const operands = values + result.matrix_count;
+  Patch* const steps = operands + result.operand_count + result.constant_count;
+  for (int c = 0; c < result.constant_count; ++c) {
+    std::fill_n(constants[c], kPanel, result.constants[c]);
+    operands[result.operand_count + c] = {constants[c], 0};
+  }
+
+  const int64_t column = panel * kPanel, columns = std::min<int64_t>(kPanel, result.columns - column);
+  const int64_t row_bytes = product.chunks * kChunk * (product.narrow ? 2 : 4);
+  const int64_t tile_count = ceil_div(rows, kTileRows);
+  for (int64_t tile = 0; tile < tile_count; ++tile) {
+    const int64_t r = tile * kTileRows, height = std::min<int64_t>(kTileRows, rows - r);
+    for (int m = 0; m < result.matrix_count; ++m) {
+      const Matrix& matrix = result.matrices[m];
+      const char* w = matrix.data + panel * matrix.panel_bytes;
+      // A lone tile streams its panel. Several share the fetching of the next one.
+      const int lines = ceil_div(matrix.panel_bytes / product.chunks, 64 * tile_count);
+      const int64_t lead = tile_count == 1 ? kLookAhead : matrix.panel_bytes + tile * lines * 64 * product.chunks;
+      (*matrix.tiles)[height - 1](x + r * row_bytes, w, product.chunks, {w + lead, lines}, temporaries[m]);
+      values[m] = {temporaries[m], kPanel};
+    }
+    for (int o = 0; o < result.operand_count; ++o) {
+      const Patch& operand = result.operands[o];
+      operands[o] = {operand.data + (first + r) * operand.stride + column, operand.stride};
+    }
+    for (int s = 0; s < result.step_count; ++s) {
+      const Step& step = result.steps[s];
+      steps[s] = s + 1 < result.step_count ? Patch{temporaries[kMaxMatrices + s], kPanel}
+                                           : Patch{result.data + (first + r) * result.columns + column, result.columns};
+      apply(step.op, steps[s], values[step.left], values[step.right], height, columns);
+    }
+  }
+}
+
+// How many rows of x a thread works on at a time.
+int64_t block_rows(const Product& product, int threads) {
+  const int64_t row_bytes = product.chunks * kChunk * (product.narrow ? 2 : 4);
+  int64_t blocks = ceil_div(product.rows, std::max<int64_t>(kBlockBytes / row_bytes, 48));
+  // With rows of its own, a thread finds them in its own cache at the next product.
+  if (product.rows >= 48 * threads) blocks = round_up(blocks, threads);
+  return ceil_div(product.rows, blocks);
+}
+
+}  // namespace
+}  // namespace jaxrt
+
+JAXRT_KERNEL(product) {
+  using namespace jaxrt;
+  Product product;
+  read_product(call, product);
+  static std::atomic<uint64_t> calls;
+  const uint64_t serial = ++calls;
+
+  int64_t panels = 0;
+  for (int i = 0; i < product.result_count; ++i) panels += product.results[i].panels;
+  if (panels == 0) return;
+  const int64_t block = block_rows(product, call.threads());
+  const int64_t group = ceil_div(kTaskWork, block * product.depth * kPanel), groups = ceil_div(panels, group);
+
+  call.parallel(ceil_div(product.rows, block) * groups, [&](int64_t task) {
+    const int64_t first = task / groups * block, rows = std::min(block, product.rows - first);
+    const char* x = packed_rows(product, serial, first, rows);
+    const int64_t begin = task % groups * group, end = std::min(begin + group, panels);
+    for (int64_t index = begin; index < end; ++index) {
+      const Result* result = product.results;
+      int64_t panel = index;
+      for (; panel >= result->panels; ++result) panel -= result->panels;
+      compute_panel(product, *result, panel, x, first, rows);
+    }
+  });
+}

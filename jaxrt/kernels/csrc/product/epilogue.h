@@ -1,0 +1,58 @@
+// Elementwise work on a tile of a product while it is still in the cache: a bias, any activation, a
+// gate, a residual. It is a short program, so that no way of writing these needs code of its own.
+#pragma once
+
+#include "functions.h"
+#include "product/tile.h"
+
+namespace jaxrt {
+
+// In the order of `OPERATIONS` in product.py.
+enum class Op { kCopy, kAdd, kSub, kMul, kDiv, kMax, kMin, kNeg, kAbs, kExp, kTanh, kLogistic, kErf, kErfc, kCount };
+
+// The part of some value that lines up with a tile. A stride of 0 repeats one row.
+struct Patch {
+  float* data;
+  int64_t stride;
+};
+
+template <class F> JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64_t rows, int64_t columns, F f) {
+  if (columns == kPanel) {
+    for (int64_t r = 0; r < rows; ++r, to.data += to.stride, a.data += a.stride, b.data += b.stride) {
+      const Vec left = f(load(a.data), load(b.data)), right = f(load(a.data + kLanes), load(b.data + kLanes));
+      store(to.data, left);
+      store(to.data + kLanes, right);
+    }
+    return;
+  }
+  for (int64_t r = 0; r < rows; ++r, to.data += to.stride, a.data += a.stride, b.data += b.stride) {
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      store(to.data + c, f(load(a.data + c, columns - c), load(b.data + c, columns - c)), columns - c);
+    }
+  }
+}
+
+inline void apply(Op op, Patch to, Patch left, Patch right, int64_t rows, int64_t columns) {
+#define JAXRT_CASE(name, result) \
+  case Op::name: return map_patch(to, left, right, rows, columns, [](Vec a, Vec b) __attribute__((always_inline)) { return result; })
+  switch (op) {
+    JAXRT_CASE(kCopy, a);
+    JAXRT_CASE(kAdd, a + b);
+    JAXRT_CASE(kSub, a - b);
+    JAXRT_CASE(kMul, a * b);
+    JAXRT_CASE(kDiv, a / b);
+    JAXRT_CASE(kMax, maximum(a, b));
+    JAXRT_CASE(kMin, minimum(a, b));
+    JAXRT_CASE(kNeg, -a);
+    JAXRT_CASE(kAbs, absolute(a));
+    JAXRT_CASE(kExp, exp(a));
+    JAXRT_CASE(kTanh, tanh(a));
+    JAXRT_CASE(kLogistic, logistic(a));
+    JAXRT_CASE(kErf, erf(a));
+    JAXRT_CASE(kErfc, erfc(a));
+    case Op::kCount: return;
+  }
+#undef JAXRT_CASE
+}
+
+}  // namespace jaxrt

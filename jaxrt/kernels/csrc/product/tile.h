@@ -1,0 +1,120 @@
+// The inner loops of a product: a few rows of x times one panel of a packed matrix.
+//
+// A matrix is packed as panels of kPanel columns, each contiguous: [panels, depth, kPanel]. In bfloat16,
+// neighbours in depth share a 32-bit word, [panels, depth / 2, kPanel, 2], which a shift or a mask
+// widens and which the processor's own bfloat16 product takes as it is.
+#pragma once
+
+#include <array>
+#include <type_traits>
+#include <utility>
+
+#include "simd.h"
+
+namespace jaxrt {
+
+inline constexpr int kPanel = 2 * kLanes;
+inline constexpr int kTileRows = kRegisters == 32 ? 12 : kLanes == 8 ? 6 : 4;
+// Depth is padded to whole chunks. A tile of x is stored as [chunks, rows, kChunk].
+inline constexpr int kChunk = 16;
+
+// Memory to fetch while computing: `lines` cache lines for each chunk.
+struct Prefetch {
+  const char* next;
+  int lines;
+
+  JAXRT_INLINE void step() {
+    for (int i = 0; i < lines; ++i, next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+#if defined(__AVX512F__)
+// These two need "avx512bf16". As assembly, they spare the family a fourth build.
+JAXRT_INLINE Vec add_pair_products(Vec sum, Bits a, Bits b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+JAXRT_INLINE void store(BFloat16* to, Vec x) {
+  __m256i rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+  std::memcpy(to, &rounded, sizeof rounded);
+}
+#else
+Vec add_pair_products(Vec sum, Bits a, Bits b);
+#endif
+
+// Half of a panel's row at the depth `odd` past the even depth that `w` points to.
+template <class W> JAXRT_INLINE Vec load_half(const W* w, int odd, int half) {
+  if constexpr (std::is_same_v<W, BFloat16>) {
+    const Bits pairs = read_as<Bits>(w + half * 2 * kLanes);
+    return Vec(odd ? pairs & 0xffff0000u : pairs << 16);
+  } else {
+    return load(w + odd * kPanel + half * kLanes);
+  }
+}
+
+// Writes the [kRows, kPanel] product to `out`.
+template <int kRows, class X, class W>
+void multiply_tile(const X* x, const W* w, int64_t chunks, Prefetch ahead, float* out) {
+  // With few rows, one chain of sums would wait on the latency of each.
+  constexpr int kChains = kRows <= 2 ? 2 : 1;
+  Vec sums[kChains][kRows][2] = {};
+  for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
+    ahead.step();
+    _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 4, w += 4 * kPanel) {
+      if constexpr (std::is_same_v<X, BFloat16>) {
+        JAXRT_UNROLL for (int pair = 0; pair < 2; ++pair) {
+          const Bits left = read_as<Bits>(w + pair * 2 * kPanel), right = read_as<Bits>(w + (pair * 2 + 1) * kPanel);
+          JAXRT_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Bits a = Bits{} + read_as<uint32_t>(x + r * kChunk + k + 2 * pair);
+            Vec* sum = sums[pair % kChains][r];
+            sum[0] = add_pair_products(sum[0], a, left);
+            sum[1] = add_pair_products(sum[1], a, right);
+          }
+        }
+      } else {
+        JAXRT_UNROLL for (int step = 0; step < 4; ++step) {
+          const W* even = w + step / 2 * 2 * kPanel;
+          const Vec left = load_half(even, step % 2, 0), right = load_half(even, step % 2, 1);
+          JAXRT_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Vec a = splat(x[r * kChunk + k + step]);
+            Vec* sum = sums[step % kChains][r];
+            sum[0] += a * left;
+            sum[1] += a * right;
+          }
+          // Keeps the compiler from loading the next step early, into registers that are not there.
+          asm volatile("" ::: "memory");
+        }
+      }
+    }
+  }
+  JAXRT_UNROLL for (int r = 0; r < kRows; ++r) {
+    JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
+      store(out + r * kPanel + half * kLanes, kChains == 1 ? sums[0][r][half] : sums[0][r][half] + sums[kChains - 1][r][half]);
+    }
+  }
+}
+
+using Tile = void (*)(const void* x, const void* w, int64_t chunks, Prefetch ahead, float* out);
+using Tiles = std::array<Tile, kTileRows>;
+
+template <class X, class W, int... kIndex> constexpr Tiles make_tiles(std::integer_sequence<int, kIndex...>) {
+  return {+[](const void* x, const void* w, int64_t chunks, Prefetch ahead, float* out) {
+    multiply_tile<kIndex + 1>(static_cast<const X*>(x), static_cast<const W*>(w), chunks, ahead, out);
+  }...};
+}
+
+// The loop for each number of rows, from 1 up.
+template <class X, class W> inline constexpr Tiles kTiles = make_tiles<X, W>(std::make_integer_sequence<int, kTileRows>());
+
+// Stores `rows` rows of x as one tile.
+template <class X> void pack_tile(const float* x, int64_t rows, int64_t depth, X* tile) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t k = 0; k < (depth + kChunk - 1) / kChunk * kChunk; k += kLanes) {
+      store(tile + (k / kChunk * rows + r) * kChunk + k % kChunk, load(x + r * depth + k, depth - k));
+    }
+  }
+}
+
+}  // namespace jaxrt

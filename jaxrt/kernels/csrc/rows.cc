@@ -1,0 +1,54 @@
+// The work on single rows that lies between a transformer's products. rows.py has the contracts.
+#include <cmath>
+
+#include "call.h"
+#include "simd.h"
+
+namespace jaxrt {
+namespace {
+
+constexpr int64_t kTaskSize = 4096;  // Elements. Less is not worth handing to a thread.
+
+template <class Row> void for_each_row(const Call& call, int64_t rows, int64_t width, const Row& row) {
+  const int64_t group = ceil_div(kTaskSize, width);
+  call.parallel(ceil_div(rows, group), [&](int64_t task) {
+    for (int64_t r = task * group; r < std::min(rows, (task + 1) * group); ++r) row(r);
+  });
+}
+
+// The mean of f over a row.
+template <class F> JAXRT_INLINE float mean(const float* x, int64_t width, F f) {
+  Vec sums[4] = {};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+    JAXRT_UNROLL for (int j = 0; j < 4; ++j) sums[j] += f(load(x + i + j * kLanes));
+  }
+  for (; i < width; i += kLanes) sums[0] += lane_numbers() < int32_t(width - i) ? f(load(x + i, width - i)) : Vec{};
+  return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3])) / width;
+}
+
+}  // namespace
+}  // namespace jaxrt
+
+JAXRT_KERNEL(normalize) {
+  using namespace jaxrt;
+  const Buffer input = call.input(0), output = call.output(0);
+  const int64_t width = input.dim(-1);
+  require(width > 0 && output.size() == input.size(), "x is empty, or differs from the result in size");
+  require(call.input(1).has_shape({2, width}), "the scale and the bias must be [2, width]");
+  const float *xs = input.data<float>(), *scale = call.input(1).data<float>(), *bias = scale + width;
+  float* ys = output.data<float>();
+  const bool centred = call.scalar<bool>("centred");
+  const float epsilon = call.scalar<float>("epsilon");
+
+  for_each_row(call, input.size() / width, width, [=](int64_t row) {
+    const float* x = xs + row * width;
+    const float centre = centred ? mean(x, width, [](Vec v) { return v; }) : 0;
+    const float variance = mean(x, width, [=](Vec v) { return (v - centre) * (v - centre); });
+    const float inverse = 1 / std::sqrt(variance + epsilon);
+    for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
+      const Vec y = (load(x + i, left) - centre) * (inverse * load(scale + i, left)) + load(bias + i, left);
+      store(ys + row * width + i, y, left);
+    }
+  });
+}

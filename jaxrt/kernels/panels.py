@@ -1,0 +1,55 @@
+"""The layout in which the product kernel reads a matrix. csrc/product/tile.h describes it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrt.kernels.loader import instruction_set
+
+_CHUNK = 16
+
+
+def panel_width() -> int:
+    """The columns in a panel, for the instruction set in use."""
+    return {"avx512": 32, "avx2": 16}.get(instruction_set() or "", 8)
+
+
+def packed_shape(depth: int, columns: int, dtype: Any, width: int) -> tuple[int, int, int, int]:
+    """`[panels, depth / pair, width, pair]`, with room for padding."""
+    pair = 2 if dtype == jnp.bfloat16 else 1
+    return -(-columns // width), -(-depth // _CHUNK) * _CHUNK // pair, width, pair
+
+
+def pack(matrix: jax.Array, width: int) -> jax.Array:
+    """`[depth, columns]` in its `packed_shape`, padded with zeros."""
+    depth, columns = matrix.shape
+    panels, pairs, _, pair = packed_shape(depth, columns, matrix.dtype, width)
+
+    def arrange(bits: jax.Array) -> jax.Array:
+        padded = jnp.pad(bits, ((0, pairs * pair - depth), (0, panels * width - columns)))
+        return padded.reshape(pairs, pair, panels, width).transpose(2, 0, 3, 1)
+
+    return on_bits(arrange, matrix)
+
+
+def unpack(packed: jax.Array, depth: int, columns: int) -> jax.Array:
+    """The inverse of `pack`."""
+    panels, _, width, _ = packed.shape
+    return on_bits(lambda x: x.transpose(1, 3, 0, 2).reshape(-1, panels * width)[:depth, :columns], packed)
+
+
+def take_columns(packed: jax.Array, columns: jax.Array, depth: int) -> jax.Array:
+    """`unpack(packed).T[columns]`, for columns that exist, without unpacking the rest."""
+    width = packed.shape[2]
+    panel, place = lax.div(columns, jnp.int32(width)), lax.rem(columns, jnp.int32(width))
+    taken = packed.at[panel, :, place].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return taken.reshape(*columns.shape, -1)[..., :depth]
+
+
+def on_bits(move: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`move(x)` on integers, which XLA moves as they are where it would widen 16-bit floats first."""
+    bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(move(bits), x.dtype)

@@ -1,0 +1,51 @@
+"""Makes a kernel one operation of a graph, which keeps its own rule for `jax.vmap`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+Axes = Sequence[int | None]
+
+
+def define(
+    name: str,
+    shapes: Callable[..., Sequence[tuple[int, ...]]],
+    run: Callable[..., Sequence[jax.Array]],
+    batched: Callable[..., Sequence[jax.Array]],
+) -> Primitive:
+    """A primitive with float32 results of `shapes(*operands, **params)`, computed by `run`.
+
+    `batched(lanes, mapped, *operands, **params)` gets the operands that are `mapped` with their lanes
+    first, and returns results that all have theirs first.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def abstract(*operands: Any, **params: Any) -> list[Any]:
+        return [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes(*operands, **params)]
+
+    def rule(operands: Sequence[Any], axes: Axes, **params: Any) -> tuple[Sequence[jax.Array], list[int]]:
+        pairs = list(zip(operands, axes, strict=True))
+        lanes = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        moved = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+        results = batched(lanes, [axis is not None for axis in axes], *moved, **params)
+        return results, [0] * len(results)
+
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=True))
+    batching.primitive_batchers[primitive] = rule
+    return primitive
+
+
+def with_lanes(x: jax.Array, lanes: int, mapped: bool) -> jax.Array:
+    """`x` with a leading axis of lanes, which it already has if it is `mapped`."""
+    return x if mapped else jnp.broadcast_to(x, (lanes, *x.shape))
+
+
+def floats(shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), jnp.float32)

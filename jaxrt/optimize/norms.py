@@ -1,0 +1,164 @@
+"""Finds layer norms and RMS norms of the last axis, and hands each to one kernel."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrt import kernels
+from jaxrt.graph import Operation, Value
+from jaxrt.kernels.rows import normalize
+from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.patterns import before_reshapes, is_reshape, scalar, scaling, varying, with_scalar
+from jaxrt.optimize.products import has_native_products
+
+
+@dataclass(frozen=True)
+class _Norm:
+    x: Value
+    centred: bool
+    epsilon: float
+
+
+def native_norms(editor: Editor) -> None:
+    if not (has_native_products(editor) and kernels.available("rows")):
+        return
+    for operation in editor.graph.operations:
+        if norm := _find_root(editor, operation):
+            _replace(editor, norm, operation)
+
+
+def _find_root(editor: Editor, root: Operation) -> _Norm | None:
+    """Matches the square root, or its inverse, of a variance or a mean square plus epsilon."""
+    is_power = root.kind == "pow" and scalar(editor, root.inputs[1]) == -0.5
+    if not (is_power or root.kind in ("rsqrt", "sqrt")) or root.outputs[0].dtype != jnp.float32:
+        return None
+    add = _maker(editor, root.inputs[0], "add")
+    if not (add and (found := with_scalar(editor, add))):
+        return None
+    spread, epsilon = found
+    if (x := _squared(editor, _averaged(editor, spread))) is not None:
+        inner = _centred(editor, x)
+        return _Norm(inner or x, inner is not None, epsilon)
+    # Flax's default: max(0, mean(x^2) - mean(x)^2).
+    floor = _maker(editor, spread, "max")
+    if floor and (found := with_scalar(editor, floor)) and found[1] == 0:
+        spread = found[0]
+    if difference := _maker(editor, spread, "sub"):
+        x = _squared(editor, _averaged(editor, difference.inputs[0]))
+        if x is not None and _averaged(editor, _squared(editor, difference.inputs[1])) is x:
+            return _Norm(x, True, epsilon)
+    return None
+
+
+def _replace(editor: Editor, norm: _Norm, root: Operation) -> None:
+    """Follows the root to the product of it, the centred x and a scale, in any order, plus a bias."""
+    x, value = norm.x, root.outputs[0]
+    divides, has_x = root.kind == "sqrt", False
+    scale = bias = result = None
+    while bias is None and (reader := editor.only_reader(value)):
+        others = [operand for operand in reader.inputs if operand is not value]
+        if not has_x and scale is None and _spreads(reader, x):
+            pass
+        elif len(others) != 1 or not _is_per_row(value, x) or reader.outputs[0].ndim != x.ndim:
+            break
+        elif (
+            divides and reader.kind == "div" and reader.inputs[1] is value and scalar(editor, others[0]) == 1
+        ):
+            divides = False
+        elif reader.kind == "add" and has_x and _is_feature(editor, others[0], x):
+            bias = others[0]
+        elif reader.kind != ("div" if divides else "mul") or (divides and reader.inputs[1] is not value):
+            break
+        elif not has_x and (_centred(editor, others[0]) if norm.centred else others[0]) is x:
+            divides, has_x = False, True
+        elif scale is None and _is_feature(editor, others[0], x):
+            divides, scale = False, others[0]
+        else:
+            break
+        value = reader.outputs[0]
+        result = value if has_x else None
+    if result is not None and result.shape == x.shape and x.size:
+        parts = (_filled_with(1) if scale is None else scale, _filled_with(-0.0) if bias is None else bias)
+        like = jax.ShapeDtypeStruct((2, x.shape[-1]), jnp.float32)
+        affine = editor.derive(f"affine{like.shape[1]}", partial(_stacked, like.shape[1]), *parts, like=like)
+        editor.replace(result, partial(normalize, centred=norm.centred, epsilon=norm.epsilon), x, affine)
+
+
+def _maker(editor: Editor, value: Value | None, *kinds: str) -> Operation | None:
+    return None if value is None else editor.producer(before_reshapes(editor, value), *kinds)
+
+
+def _averaged(editor: Editor, value: Value | None) -> Value | None:
+    """x, if `value` is the mean of x over its last axis."""
+    guard = _maker(editor, value, "select_n")  # jnp.var gives NaN if there are too few elements.
+    if guard and guard.inputs[0].size == 1 and editor.is_constant(guard.inputs[0]):
+        value = guard.inputs[1 + int(editor.data(guard.inputs[0]).item())]
+    found = scaling(editor, _maker(editor, value, "mul", "div"))
+    total = found and _maker(editor, found[0], "reduce_sum")
+    if not (found and total):
+        return None
+    x = total.inputs[0]
+    is_mean = tuple(total.params["axes"]) == (x.ndim - 1,) and abs(found[1] * x.shape[-1] - 1) < 2e-7
+    return x if is_mean else None
+
+
+def _squared(editor: Editor, value: Value | None) -> Value | None:
+    square = None if value is None else editor.producer(value, "square", "integer_pow", "mul")
+    if square and square.params.get("y", 2) == 2 and square.inputs[0] is square.inputs[-1]:
+        return square.inputs[0]
+    return None
+
+
+def _centred(editor: Editor, value: Value) -> Value | None:
+    """x, if `value` is x less its mean."""
+    if not (difference := editor.producer(value, "sub")):
+        return None
+    x, mean = difference.inputs
+    if x.shape != value.shape or not _is_per_row(mean, x):
+        return None
+    if (
+        mean.shape == x.shape
+        and (spread := editor.producer(mean, "broadcast_in_dim"))
+        and _spreads(spread, x)
+    ):
+        mean = spread.inputs[0]
+    return x if _averaged(editor, mean) is x else None
+
+
+def _is_per_row(value: Value, x: Value) -> bool:
+    """Whether `value` lines up with the rows of x."""
+    return (
+        value.shape[:-1] == x.shape[:-1] and value.shape[-1:] in ((1,), x.shape[-1:])
+        if value.ndim
+        else x.ndim == 1
+    )
+
+
+def _spreads(operation: Operation, x: Value) -> bool:
+    """Whether an operation only reshapes one number per row, or repeats it along its row."""
+    if is_reshape(operation):
+        return True
+    if operation.kind != "broadcast_in_dim" or operation.outputs[0].shape != x.shape:
+        return False
+    source = operation.inputs[0]
+    in_place = list(operation.params["broadcast_dimensions"]) == list(range(source.ndim))
+    return in_place and source.shape in (x.shape[:-1], (*x.shape[:-1], 1))
+
+
+def _is_feature(editor: Editor, value: Value, x: Value) -> bool:
+    """Whether `value` is static, and the same for every row of x."""
+    fits = value.ndim == 0 or (value.ndim == x.ndim and value.shape[-1] in (1, x.shape[-1]))
+    return fits and editor.is_static(value) and varying(editor, value) <= {x.ndim - 1}
+
+
+def _filled_with(number: float) -> Value:
+    return Value(jax.core.ShapedArray((), jnp.float32), np.float32(number))
+
+
+def _stacked(width: int, *parts: Any) -> np.ndarray:
+    rows = (np.asarray(part, np.float32) for part in parts)
+    return np.stack([np.broadcast_to(row[(0,) * (row.ndim - 1)], (width,)) for row in rows])

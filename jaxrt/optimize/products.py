@@ -1,0 +1,122 @@
+"""Hands the large products with weights to the native kernel. Those of one input share a call."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrt import kernels
+from jaxrt.graph import Operation, Value
+from jaxrt.kernels import product as kernel
+from jaxrt.optimize import epilogues, matrices
+from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.epilogues import Chain
+from jaxrt.optimize.lookups import share_table
+from jaxrt.optimize.matrices import Linear
+
+LARGE_MATRIX = 1 << 15
+"""Elements. A smaller matrix is still taken if the product has `LARGE_WORK`."""
+LARGE_WORK = 1 << 21
+"""Multiply-adds."""
+_NARROWEST = 16  # With fewer rows or columns than this, a packed matrix would be mostly padding.
+
+
+def native_products(editor: Editor) -> None:
+    if not (editor.target.native and kernels.available("product")):
+        return
+    siblings: dict[tuple[Value, tuple[int, ...]], list[Linear]] = {}
+    for operation in editor.graph.operations:
+        if (linear := matrices.find_linear(editor, operation)) and _is_large(editor, linear):
+            siblings.setdefault((linear.x, linear.contracted), []).append(linear)
+    taken: set[Operation] = set()
+    for linears in siblings.values():
+        chains = []
+        for linear in linears:
+            chains.append(epilogues.grow(editor, linear, taken))
+            taken.update(chains[-1].operations)
+        for group in _calls(editor, _joined(editor, chains)):
+            _replace(editor, group)
+
+
+def has_native_products(editor: Editor) -> bool:
+    """Whether the graph is one of large products, between which other kernels pay off too."""
+    return any(operation.kind == "native_product" for operation in editor.graph.operations)
+
+
+def _is_large(editor: Editor, linear: Linear) -> bool:
+    size = math.prod(linear.matrix.shape)
+    work = size * math.prod(linear.row_shape) * (editor.target.lanes or 1)
+    return min(linear.matrix.shape) >= _NARROWEST and (size >= LARGE_MATRIX or work >= LARGE_WORK)
+
+
+def _joined(editor: Editor, chains: Sequence[Chain]) -> list[Chain]:
+    by_result = {chain.result: chain for chain in chains}
+    for result in list(by_result):
+        for operand in by_result[result].outside(editor)[0] if result in by_result else ():
+            feeder = by_result.get(operand)
+            if feeder and (joined := epilogues.join(editor, by_result[result], feeder)):
+                by_result[result] = joined
+                del by_result[operand]
+    return list(by_result.values())
+
+
+def _calls(editor: Editor, chains: Sequence[Chain]) -> Iterator[Sequence[Chain]]:
+    """Chains share a call if nothing that they read can depend on one of them."""
+    start = min(editor.position(linear.operation) for chain in chains for linear in chain.linears)
+    free = []
+    for chain in chains:
+        operands = chain.outside(editor)[0]
+        if all(editor.is_static(x) or editor.position(editor.producer(x)) < start for x in operands):
+            free.append(chain)
+        else:
+            yield [chain]
+    for first in range(0, len(free), kernel.MAX_RESULTS):
+        yield free[first : first + kernel.MAX_RESULTS]
+
+
+def _replace(editor: Editor, chains: Sequence[Chain]) -> None:
+    target, first = editor.target, chains[0].linears[0]
+    lossy = target.weight_dtype or target.compute_dtype
+    dtype = jnp.dtype(lossy) if lossy else None
+    scaled = lossy == "int8"
+    arrays: list[Value] = []
+    stored = set()
+    for chain in chains:
+        for linear in chain.linears:
+            arrays.append(matrices.packed(editor, linear.matrix, dtype))
+            stored.add(arrays[-1].dtype)
+            if dtype in (None, linear.matrix.source.dtype):
+                share_table(editor, linear.matrix, arrays[-1])
+        arrays += [matrices.steps(editor, linear.matrix) for linear in chain.linears if scaled]
+        arrays += [_operand(editor, chain.linears[0], x) for x in chain.outside(editor)[0]]
+    may_round = target.compute_dtype == "bfloat16" or first.x.dtype == jnp.bfloat16
+    narrow = may_round and stored == {jnp.dtype(jnp.bfloat16)} and kernel.has_bfloat16_products()
+    encoded = [epilogues.encode(editor, chain, scaled) for chain in chains]
+
+    def run(x: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        results = kernel.product(
+            first.as_rows(x).astype(jnp.float32), *rest, epilogues=encoded, narrow=narrow
+        )
+        return [chain.linears[0].as_result(y) for chain, y in zip(chains, results, strict=True)]
+
+    editor.replace([chain.result for chain in chains], run, first.x, *arrays)
+
+
+def _operand(editor: Editor, linear: Linear, operand: Value) -> Value:
+    """An operand of an epilogue as the kernel takes it: one row, or all of them."""
+    shape, columns = linear.result.shape, linear.matrix.shape[1]
+    rows = len(linear.row_shape)
+    whole = operand.shape == shape and not editor.is_static(operand)
+    if whole or not epilogues.is_row(editor, linear, operand):
+        wanted = (*linear.row_shape, columns)
+        return operand if shape == wanted else editor.emit(lambda x: x.reshape(wanted), operand)[0]
+
+    def row(x: Any) -> jax.Array:
+        full = jnp.broadcast_to(x, shape)
+        return full.ravel() if linear.flipped else full[(0,) * rows].ravel()
+
+    if operand.size == columns and operand.shape[rows:] == shape[rows:]:
+        return editor.emit(jnp.ravel, operand)[0]
+    return editor.emit(row, operand)[0]

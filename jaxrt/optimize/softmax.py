@@ -1,0 +1,218 @@
+"""Recognises softmax attention: a product, scaling and masking, a softmax, and a second product."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrt.graph import Operation, Value
+from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.matrices import is_float_product
+from jaxrt.optimize.moves import Move, as_move, undo
+from jaxrt.optimize.patterns import is_reshape, other_axes, reshaped_axes, scaling, varying, with_scalar
+from jaxrt.optimize.views import View
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """One thing done to the scores, after `moves` have rearranged them."""
+
+    kind: str
+    """`scale` by `factor`, `add` an operand, or `keep` or `drop` where a first operand is true."""
+    operands: tuple[Value, ...] = ()
+    factor: float = 1.0
+    moves: tuple[Move, ...] = ()
+
+
+@dataclass(frozen=True)
+class Side:
+    """A tensor of an attention, with the axis of the scores that each of its axes runs along."""
+
+    value: Value
+    labels: tuple[int | None, ...]
+    """`DEPTH` for the channels, and `None` for a unit axis."""
+
+    def axis(self, label: int | None) -> int | None:
+        return self.labels.index(label) if label is not None and label in self.labels else None
+
+
+DEPTH = -1
+
+
+@dataclass(frozen=True)
+class Attention:
+    shape: tuple[int, ...]
+    """That of the scores, as the first product gives them."""
+    key_axis: int
+    q: Side
+    k: Side
+    v: Side
+    out: Side
+    adjustments: tuple[Adjustment, ...]
+
+    def mask_axes(self, editor: Editor) -> frozenset[int]:
+        """The axes of the scores along which `masks` may vary."""
+        found: frozenset[int] = frozenset()
+        for adjustment in self.adjustments:
+            axes = frozenset().union(*(varying(editor, x) for x in adjustment.operands))
+            for move in reversed(adjustment.moves):
+                axes = frozenset(move.order[axis] for axis in reshaped_axes(axes, move.after, move.between))
+            found |= axes
+        return found
+
+    def masks(self, *operands: Any) -> tuple[jax.Array, jax.Array]:
+        """`keep` and `bias`, such that the softmax is of `bias + where(keep, scale * scores, 0)`."""
+        keep, bias = jnp.ones(self.shape, bool), jnp.zeros(self.shape, jnp.float32)
+        given = iter(operands)
+        for adjustment in self.adjustments:
+            shape = adjustment.moves[-1].after if adjustment.moves else self.shape
+            arrays = [
+                undo(adjustment.moves, jnp.broadcast_to(next(given), shape)) for _ in adjustment.operands
+            ]
+            if adjustment.kind == "scale":
+                bias = bias * np.float32(adjustment.factor)
+            elif adjustment.kind == "add":
+                bias = bias + arrays[0]
+            else:
+                kept = arrays[0] if adjustment.kind == "keep" else ~arrays[0]
+                keep, bias = keep & kept, jnp.where(kept, bias, arrays[1])
+        return keep, bias
+
+
+def find_attention(editor: Editor, last: Operation) -> Attention | None:
+    """The attention that ends in `last`, if nothing else needs its scores or its weights."""
+    if not is_float_product(last) or any(x.dtype != jnp.float32 for x in (*last.inputs, *last.outputs)):
+        return None
+    for side in (0, 1):
+        weights, after = _before_moves(editor, last.inputs[side])
+        found = _find_softmax(editor, weights)
+        chain = found and _find_scores(editor, found[0])
+        if found and chain:
+            first, before, adjustments = chain
+            return _labelled(first, before, found[1], after, last, side, adjustments)
+    return None
+
+
+def _before_moves(editor: Editor, value: Value) -> tuple[Value, tuple[Move, ...]]:
+    moves: tuple[Move, ...] = ()
+    while editor.only_reader(value) and (maker := editor.producer(value)) and (move := as_move(maker)):
+        value, moves = maker.inputs[0], (move, *moves)
+    return value, moves
+
+
+def _find_softmax(editor: Editor, weights: Value) -> tuple[Value, int] | None:
+    """The operand and the axis of the softmax that gives `weights`."""
+    quotient = editor.only_reader(weights) and editor.producer(weights, "div")
+    power = quotient and editor.producer(quotient.inputs[0], "exp")
+    shift = power and editor.producer(power.inputs[0], "sub")
+    if not (quotient and power and shift):
+        return None
+    scores, powers = shift.inputs[0], power.outputs[0]
+    axis = _reduced_axis(editor, quotient.inputs[1], "reduce_sum", powers)
+    if axis is None or axis != _reduced_axis(editor, shift.inputs[1], "reduce_max", scores):
+        return None
+    private = all(len(editor.readers(x)) == 2 and not editor.is_result(x) for x in (scores, powers))
+    return (scores, axis) if private else None
+
+
+def _reduced_axis(editor: Editor, value: Value, kind: str, x: Value) -> int | None:
+    """The axis, if `value` is a reduction of x along it that has kept the axis."""
+    shape = value.shape
+    while maker := editor.producer(value):
+        if maker.kind == kind and maker.inputs[0] is x and len(maker.params["axes"]) == 1:
+            axis = int(maker.params["axes"][0])
+            return axis if shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) else None
+        floor = maker.kind == "max" and with_scalar(editor, maker)
+        if not (is_reshape(maker) or (floor and floor[1] == -np.inf)):
+            break
+        value = floor[0] if floor else maker.inputs[0]
+    return None
+
+
+def _find_scores(
+    editor: Editor, value: Value, depth: int = 16
+) -> tuple[Operation, tuple[Move, ...], tuple[Adjustment, ...]] | None:
+    """The product that `value` comes from, with the moves and the adjustments since then."""
+    maker = editor.producer(value)
+    if maker is None or depth == 0 or value.dtype != jnp.float32:
+        return None
+    if maker.kind == "dot_general":
+        return (maker, (), ()) if is_float_product(maker) else None
+    move, inputs = as_move(maker), maker.inputs
+    options: list[tuple[Value, str, tuple[Value, ...], float]] = []
+    if move:
+        options = [(inputs[0], "move", (), 1)]
+    elif scaled := scaling(editor, maker):
+        options = [(scaled[0], "scale", (), scaled[1])]
+    elif maker.kind == "add":
+        options = [(inputs[0], "add", inputs[1:], 1), (inputs[1], "add", inputs[:1], 1)]
+    elif maker.kind == "select_n" and inputs[0].dtype == bool and len(inputs) == 3:
+        options = [(inputs[2], "keep", inputs[:2], 1), (inputs[1], "drop", inputs[::2], 1)]
+    for source, kind, operands, factor in options:
+        is_own = source.size == value.size and editor.only_reader(source) and source not in operands
+        if is_own and (found := _find_scores(editor, source, depth - 1)):
+            first, moves, adjustments = found
+            if move:
+                return first, (*moves, move), adjustments
+            return first, moves, (*adjustments, Adjustment(kind, operands, factor, moves))
+    return None
+
+
+def _labelled(
+    first: Operation,
+    before: tuple[Move, ...],
+    softmax_axis: int,
+    after: tuple[Move, ...],
+    last: Operation,
+    side: int,
+    adjustments: tuple[Adjustment, ...],
+) -> Attention | None:
+    """Works out which axis of each tensor is which, and checks that the whole is an attention."""
+    shape = first.outputs[0].shape
+    dense = View.dense(shape)
+    normalized = dense.moved(before)
+    weights = normalized and normalized.moved(after)
+    if not (normalized and weights):
+        return None
+
+    def label(offsets: np.ndarray) -> int | None:
+        matches = (axis for axis, own in enumerate(dense.axes) if np.array_equal(own, offsets))
+        return next(matches, None) if len(offsets) > 1 else None
+
+    key_axis, labels = label(normalized.axes[softmax_axis]), [label(offsets) for offsets in weights.axes]
+    contracted, batch = last.params["dimension_numbers"]
+    whole = {axis for axis, size in enumerate(shape) if size > 1} <= set(labels)
+    if key_axis is None or not whole or [labels[axis] for axis in contracted[side]] != [key_axis]:
+        return None
+
+    v = last.inputs[1 - side]
+    v_labels = dict(zip(batch[1 - side], (labels[axis] for axis in batch[side]), strict=True))
+    v_labels[contracted[1 - side][0]] = key_axis
+    v_side = Side(
+        v, tuple(v_labels.get(axis, DEPTH if v.shape[axis] > 1 else None) for axis in range(v.ndim))
+    )
+    both = (labels, v_side.labels) if side == 0 else (v_side.labels, labels)
+    out_labels = [both[0][axis] for axis in batch[0]]
+    for i, x in enumerate(last.inputs):
+        out_labels += [both[i][axis] for axis in other_axes(x, contracted[i], batch[i])]
+
+    k, q = sorted(_operands(first), key=lambda operand: key_axis not in operand.labels)
+    sides = (q, k, v_side, Side(last.outputs[0], tuple(out_labels)))
+    if key_axis in q.labels or any(x.labels.count(DEPTH) != 1 or x.value.dtype != jnp.float32 for x in sides):
+        return None
+    return Attention(shape, key_axis, *sides, adjustments)
+
+
+def _operands(product: Operation) -> list[Side]:
+    contracted, batch = product.params["dimension_numbers"]
+    sides, count = [], len(batch[0])
+    for x, depth_axes, batch_axes in zip(product.inputs, contracted, batch, strict=True):
+        free = other_axes(x, depth_axes, batch_axes)
+        labels = {axis: i for i, axis in enumerate(batch_axes)} | {
+            axis: i for i, axis in enumerate(free, count)
+        }
+        count += len(free)
+        sides.append(Side(x, tuple(labels.get(a, DEPTH) if x.shape[a] > 1 else None for a in range(x.ndim))))
+    return sides
