@@ -26,10 +26,6 @@ class Filler(abc.ABC):
     @abc.abstractmethod
     def fill(self, buffer: NDArray[np.uint8]) -> None: ...
 
-    def part(self, offset: int, size: int) -> "Filler | None":
-        """Those bytes alone, if they can be read without the rest."""
-        return None
-
     @abc.abstractmethod
     def piece(self, offset: int, size: int) -> "Filler | None":
         """A range of the data, if it is as cheap and as safe to read alone."""
@@ -105,14 +101,6 @@ class RawTensor:
         if self.dtype.quantized:
             return self._dequantized()
         return self.read().view(self.dtype.numpy).reshape(self.shape)
-
-    def part(self, start: int, stop: int) -> "RawTensor | None":
-        """The flat, lazy tensor of those row-major elements, if they can be read without the rest."""
-        elements, size = self.dtype.block
-        if start % elements or stop % elements or not isinstance(self._load, Filler):
-            return None
-        data = self._load.part(start // elements * size, (stop - start) // elements * size)
-        return data and RawTensor(self.name, (stop - start,), self.dtype, data)
 
     def part(self, start: int, stop: int) -> "RawTensor | None":
         """The flat, lazy tensor of these row-major elements, or `None` if they cannot be read alone."""
