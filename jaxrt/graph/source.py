@@ -32,7 +32,7 @@ def user_frames(operation: Operation) -> Iterator[Any]:
         for frame in frames:
             if _is_tracer(frame.file_name):
                 break
-            if _is_users(frame.file_name):
+            if is_users(frame.file_name):
                 inside.append(frame)
         if inside:
             yield from inside
@@ -46,7 +46,8 @@ def _is_tracer(file: str) -> bool:
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
+    """Whether a file holds a model, and is not part of jaxrt or of a library that models are built on."""
     path = Path(file)
     if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "models")

@@ -1,7 +1,7 @@
 """Plans: a model, traced once and compiled on demand."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -143,6 +143,25 @@ class Plan:
         `weights` replaces some or all of the plan's.
         """
         return self._step(state, inputs, weights)
+
+    def export(self, path: str | os.PathLike[str], **sizes: int | Sequence[int]) -> None:
+        """Writes a folder with StableHLO for CPU, CUDA and TPU, the weights and the initial state.
+
+        Symbols stay symbolic, unless `sizes` fixes them (`B=1`), lists them (`T=[32, 128]`) or bounds
+        them (`T=range(1, 513)`).
+        """
+        from jaxrt.formats.artifact import write_artifact
+        from jaxrt.runtime.export.write import to_artifact
+
+        write_artifact(path, to_artifact(self._engine, self._runner, sizes))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, device: Any = None) -> "Plan":
+        """The plan that `export` wrote. It is a program: load only what you would also run."""
+        from jaxrt.formats.artifact import read_artifact
+        from jaxrt.runtime.export.read import from_artifact
+
+        return from_artifact(read_artifact(path), device)
 
     def _moment(self, state: State | None) -> Moment:
         if state is None:

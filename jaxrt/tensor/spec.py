@@ -43,7 +43,7 @@ class Spec:
 
     def at(self, sizes: Mapping[str, int]) -> jax.ShapeDtypeStruct:
         shape = tuple(dim.at(sizes) for dim in self.dims)
-        if min(shape, default=0) < 0:
+        if any(isinstance(size, int) and size < 0 for size in shape):
             raise InputError(f"{self} has a negative size at {format_sizes(sizes)}. Use larger sizes.")
         return jax.ShapeDtypeStruct(shape, self.dtype)
 

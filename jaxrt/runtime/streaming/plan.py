@@ -25,6 +25,7 @@ from jaxrt.runtime.streaming.pool import StreamPool
 from jaxrt.runtime.streaming.runner import Source, Streams
 from jaxrt.runtime.streaming.stream import Stream
 from jaxrt.runtime.streaming.variant import Step
+from jaxrt.runtime.tracer import Tracer
 
 
 class PulsedPlan(Plan):
@@ -189,6 +190,8 @@ def _spoiled(dtype: Any) -> Any:
 
 def _check(engine: Engine, symbol: str, size: int, capacity: int | None) -> None:
     signature = engine.model.signature
+    if not isinstance(engine.model, Tracer):
+        raise PulseError("an exported plan cannot be pulsed. Pulse the original, and export that.")
     if symbol not in signature.symbols:
         raise PulseError(
             f'{symbol!r} is not a symbol of the inputs {signature}. Write time as in "f32[1,T,80]".'
