@@ -73,6 +73,8 @@ def _cast(array: Array, out: Array) -> None:
 
 
 def _converted(array: Array, dtype: Any) -> Array:
+    if array.dtype == object:
+        raise MisfitError(f"the file's Python int overflows the model's {dtype}")
     (least, most), (low, high) = _range(array.dtype), _range(dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)

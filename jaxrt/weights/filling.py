@@ -23,9 +23,14 @@ def fill(assignment: Assignment) -> tuple[dict[str, Any], dict[str, str]]:
     """A value for each leaf of the model, and why the file's values were refused for any."""
     everything = assignment.job.model.leaves
     values = {name: placing.kept(leaf) for name, leaf in everything.items() if name not in assignment.parts}
+    for name, parts in assignment.parts.items():
+        if type(everything[name].value) is int:  # It has no width to overflow.
+            values[name] = int(parts[()].read().item())
     errors: dict[str, str] = {}
     # The largest go first, so that their temporaries are gone before memory is full.
-    leaves = sorted((everything[name] for name in assignment.parts), key=_nbytes, reverse=True)
+    leaves = sorted(
+        (everything[name] for name in assignment.parts if name not in values), key=_nbytes, reverse=True
+    )
     # One batch at most is held twice: as it was read, and as shards or on an accelerator.
     limit = min(max(sum(map(_nbytes, leaves)) // 12, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -53,12 +58,7 @@ def _fill_batch(
     is_heavy = sum(sizes) > _TASK_BYTES + 16384 * len(sizes)
     for refused in (threads.map if is_heavy else map)(_write, tasks):
         errors |= refused
-    placed = dict(zip((leaf.name for leaf in leaves), placing.place(leaves, arrays), strict=True))
-    for leaf in leaves:
-        if type(leaf.value) is int and errors.pop(leaf.name, None):
-            # A Python int has no width to overflow.
-            placed[leaf.name] = int(assignment.parts[leaf.name][()].read().item())
-    return placed
+    return dict(zip((leaf.name for leaf in leaves), placing.place(leaves, arrays), strict=True))
 
 
 def _write(writes: Sequence[Write]) -> dict[str, str]:

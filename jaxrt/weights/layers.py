@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import jax
+
 from jaxrt.weights.rules import Rule, Shape
 
+ABSTRACT = (jax.ShapeDtypeStruct, jax.core.Tracer)
 NUMBERED = re.compile(r"(.+)_(0|[1-9][0-9]*)")
 
 

@@ -61,6 +61,9 @@ def _standard(layer: Layer, module: Any, bases: set[str], suspect: bool) -> None
     name = layer.path.rpartition(".")[2]
     if keys <= _NORM_LEAVES or keys == {"embedding"} or keys == {"negative_slope"}:
         layer.kind = Kind.STANDARD
+        if keys:
+            rank = {"embedding": 2, "negative_slope": 0}.get(min(keys), 1)
+            layer.extra_axes = max(0, len(layer.leaves[min(keys)].shape) - rank)
         if "negative_slope" in keys:
             layer.rules = {"negative_slope": rules.vector(0)}
     elif "kernel" in keys and keys <= {"kernel", "bias"}:

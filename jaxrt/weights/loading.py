@@ -1,5 +1,6 @@
 """`load` and `match`."""
 
+import os
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -101,9 +102,10 @@ def _decide(
         matcher(ignore, "ignore"),
     )
     assignment, report = choose(job, prefix)
-    if not report.fits and prefix is None and report.prefix and rename and not callable(rename):
-        # The regexes may have been written for the names under the prefix that has now been found.
-        again = choose(replace(job, source=source_of(leaves, rename, report.prefix)), None)
+    if not report.fits and prefix is None and rename and not callable(rename):
+        # The regexes may have been written for the names under the prefix, which is only now known.
+        likely = report.prefix or os.path.commonprefix(list(leaves)).rpartition(".")[0]
+        again = choose(replace(job, source=source_of(leaves, rename, likely)), None)
         if again[0].score > assignment.score:
             return again
     return assignment, report

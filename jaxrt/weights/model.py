@@ -11,7 +11,7 @@ import numpy as np
 from jaxrt.errors import Error
 from jaxrt.record import flax_nodes, is_tensor, path_name, source_of, split
 from jaxrt.weights import linen_layers
-from jaxrt.weights.layers import Layer, Leaf
+from jaxrt.weights.layers import ABSTRACT, Layer, Leaf
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def describe(tree: Any) -> Model:
             "or `module.bind(variables)`."
         )
     parts, abstract = _nnx_parts(tree), dict[int, Any]()
-    if flax_nodes.is_nnx(tree) and any(isinstance(part, jax.ShapeDtypeStruct) for _, part in parts):
+    if flax_nodes.is_nnx(tree) and any(isinstance(part, ABSTRACT) for _, part in parts):
         from jaxrt.weights import nnx_layers
 
         tree, abstract = nnx_layers.with_stand_ins(tree)
@@ -44,7 +44,8 @@ def describe(tree: Any) -> Model:
         name: _leaf(name, abstract.get(id(value), value), name in record.random)
         for name, value in record.leaves.items()
     }
-    places = {**leaves, **_ties(parts, leaves)}
+    boxes = _boxes(tree)
+    places = {boxes.get(name, name): leaf for name, leaf in leaves.items()} | _ties(parts, leaves)
     collections = () if flax_nodes.is_nnx(tree) else _collections(places)
     layers = {"": Layer("")}
     for name, leaf in places.items():
@@ -73,6 +74,19 @@ def _nnx_parts(tree: Any) -> list[tuple[str, Any]]:
     found = jax.tree.leaves_with_path(tree, is_leaf=flax_nodes.is_nnx)
     roots = [(path_name(path), node) for path, node in found if flax_nodes.is_nnx(node)]
     return [part for name, root in roots for part in nnx_layers.parts(root, name)]
+
+
+def _boxes(tree: Any) -> dict[str, str]:
+    """Linen's `Partitioned` boxes add `.value` to a leaf's name. These are the names without it."""
+    if (meta := sys.modules.get("flax.core.meta")) is None or flax_nodes.is_nnx(tree):
+        return {}
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, meta.AxisMetadata)
+
+    variables = tree.variables if flax_nodes.is_bound_linen(tree) else tree
+    found = jax.tree.leaves_with_path(variables, is_leaf=lambda node: is_box(node) or flax_nodes.is_nnx(node))
+    return {f"{path_name(path)}.value": path_name(path) for path, node in found if is_box(node)}
 
 
 def _ties(parts: list[tuple[str, Any]], leaves: dict[str, Leaf]) -> dict[str, Leaf]:

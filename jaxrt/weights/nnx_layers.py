@@ -9,9 +9,10 @@ from flax import nnx
 
 from jaxrt.record import join
 from jaxrt.weights import rules
-from jaxrt.weights.layers import Gates, Kind, Layer
+from jaxrt.weights.layers import ABSTRACT, Gates, Kind, Layer
 from jaxrt.weights.rules import Rule
 
+_PARTS = (nnx.Variable, nnx.Pytree, dict, list, tuple, *ABSTRACT)
 _NORMS = nnx.BatchNorm | nnx.LayerNorm | nnx.RMSNorm | nnx.GroupNorm | nnx.InstanceNorm
 _FUSED = (("dense_i",), ("dense_h",))
 _CELLS = {
@@ -51,8 +52,7 @@ def _items(node: Any) -> list[tuple[Any, Any]]:
         found = list(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
     else:
         return []
-    kept = nnx.Pytree | nnx.Variable | dict | list | tuple | jax.ShapeDtypeStruct
-    return [(key, child) for key, child in found if isinstance(child, kept)]
+    return [(key, child) for key, child in found if isinstance(child, _PARTS)]
 
 
 def with_stand_ins(module: Any) -> tuple[Any, dict[int, jax.ShapeDtypeStruct]]:
@@ -61,12 +61,19 @@ def with_stand_ins(module: Any) -> tuple[Any, dict[int, jax.ShapeDtypeStruct]]:
     Some Flax versions take such an attribute for static data, so it would be left unfilled in silence.
     """
     copy, replaced = nnx.clone(module), {}
+    originals = {id(node) for _, node in parts(module, "")}
     for _, node in list(parts(copy, "")):
-        holder = vars(node) if isinstance(node, nnx.Pytree) else node
-        for key, child in _items(node):
-            if isinstance(child, jax.ShapeDtypeStruct) and isinstance(holder, dict | list):
-                holder[key] = stand_in = np.empty(0)
-                replaced[id(stand_in)] = child
+        for key, child in _items(node) if id(node) not in originals else ():
+            if isinstance(child, ABSTRACT) and not isinstance(node, tuple):
+                stand_in = np.empty(0)
+                is_traced = isinstance(child, jax.core.Tracer)
+                replaced[id(stand_in)] = (
+                    jax.ShapeDtypeStruct(child.shape, child.dtype) if is_traced else child
+                )
+                if isinstance(node, nnx.Pytree):
+                    setattr(node, key, nnx.data(stand_in))
+                else:
+                    node[key] = stand_in
     return copy, replaced
 
 

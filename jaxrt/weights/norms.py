@@ -44,6 +44,9 @@ def wrapped(layer: Layer, scope: Scope, kernel: Tensor, rule: Rule) -> dict[str,
         factors = _factors(scope, "weight", _WEIGHT_NORM)
         if factors and not kernel.problem and _scale_shape(layer, rule, kernel.shape) == factors[0].shape:
             g, v = factors
+            if not layer.is_linen:
+                # NNX writes the normalised kernel back, so a negative scale would flip it at every call.
+                g, v = derived(np.abs, g), derived(lambda v, g: np.where(g < 0, -v, v), v, g)
             scale = derived(lambda g: g.reshape(shape), g, shape=shape)
             return {"kernel": to_flax(v, rule, kernel.shape), "scale": scale}
         # PyTorch normalised over other axes, or not at all. Any kernel is its norm times its direction.

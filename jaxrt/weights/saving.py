@@ -1,21 +1,23 @@
 """`save`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxrt.errors import CheckpointError
-from jaxrt.formats import write_checkpoint
+from jaxrt.formats import format_for, write_checkpoint
 from jaxrt.record import is_tensor
 from jaxrt.tensor import RawTensor, SrcDtype
 from jaxrt.tensor.memory import aligned_bytes
 from jaxrt.weights import casts
-from jaxrt.weights.layers import Leaf
+from jaxrt.weights.layers import ABSTRACT, Leaf
 from jaxrt.weights.layouts import Layout, Layouts
-from jaxrt.weights.model import Model, describe, is_key
+from jaxrt.weights.model import describe, is_key
 from jaxrt.weights.rules import Array
 from jaxrt.weights.scopes import Tensor
 from jaxrt.weights.sources import Replacements, renamed
@@ -41,42 +43,79 @@ def save(
             leaf's array, gives exceptions to `"torch"`.
         rename: a mapping from a regex to its replacement, applied in order to the names to be written.
         metadata: text to store beside the tensors.
+
+    If the leaves are sharded across processes, every process calls this.
     """
     layouts, described = Layouts.parse(layout, "torch"), describe(model)
-    leaves = described.leaves.values()
-    if abstract := [leaf.name for leaf in leaves if isinstance(leaf.value, jax.ShapeDtypeStruct)]:
-        raise CheckpointError(
-            f"cannot save {path}: {abstract[0]!r} is abstract. Build or load the model first."
-        )
-    scalars = {leaf.name: leaf.value for leaf in leaves if not is_tensor(leaf.value)}
+    values = {name: leaf.value for name, leaf in described.leaves.items()}
+    _check_present(path, values)
     framework = "torch" if layouts.default == "torch" else "flax"
+    is_file = format_for(path) != "orbax"
+    spread = [name for name, v in values.items() if isinstance(v, jax.Array) and not v.is_fully_addressable]
+    if is_file or framework == "torch":
+        values |= {name: _gathered(values[name]) for name in spread}
+    scalars = {name: value for name, value in values.items() if not is_tensor(value)}
     if framework == "torch":
-        tensors = _for_torch(described, layouts)
+        exporter = Exporter(
+            described.root, layouts, lambda leaf, index: _slice(leaf, values[leaf.name], index)
+        )
+        tensors = {name: _raw(name, tensor) for name, tensor in exporter.tensors(described.root).items()}
     else:
         tensors = {
-            leaf.name: RawTensor.from_array(leaf.name, leaf.value) for leaf in leaves if is_tensor(leaf.value)
+            name: RawTensor.from_array(name, value) for name, value in values.items() if is_tensor(value)
         }
     names = renamed([*tensors, *scalars], rename or {})
-    write_checkpoint(
+    write = partial(
+        write_checkpoint,
         path,
         {names[name]: raw for name, raw in tensors.items()},
         scalars={names[name]: value for name, value in scalars.items()},
         metadata=metadata,
         framework=framework,
     )
+    if spread and is_file:
+        _on_first_process(write, path)
+    else:
+        write()
 
 
-def _for_torch(model: Model, layouts: Layouts) -> dict[str, RawTensor]:
-    tensors = Exporter(model.root, layouts, _slice).tensors(model.root)
-    return {name: _raw(name, tensor) for name, tensor in tensors.items()}
+def _check_present(path: object, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if isinstance(value, ABSTRACT):
+            raise CheckpointError(
+                f"cannot save {path}: {name!r} is abstract. Save a model that has values, outside `jit`."
+            )
+        if isinstance(value, jax.Array) and value.is_deleted():
+            raise CheckpointError(
+                f"cannot save {path}: {name!r} has been deleted, as a donated array is. "
+                "Save the model that the last call returned."
+            )
 
 
-def _slice(leaf: Leaf, index: Index) -> Tensor:
-    def read() -> Array:
-        value = jax.random.key_data(leaf.value) if is_key(leaf.value) else leaf.value
-        return np.asarray(value)[(*index, ...)]
+def _gathered(value: jax.Array) -> Any:
+    return multihost_utils.process_allgather(_data(value), tiled=True)
 
-    return Tensor((leaf.name,), leaf.shape[len(index) :], leaf.dtype, read)
+
+def _on_first_process(write: Callable[[], None], path: object) -> None:
+    """One process writes the file, and every one returns only when it is there."""
+    is_written = False
+    try:
+        if jax.process_index() == 0:
+            write()
+            is_written = True
+    finally:
+        is_written = bool(multihost_utils.broadcast_one_to_all(np.bool_(is_written)))
+    if not is_written:
+        raise CheckpointError(f"process 0 could not write {path}. Its error says why.")
+
+
+def _data(value: Any) -> Any:
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+def _slice(leaf: Leaf, value: Any, index: Index) -> Tensor:
+    shape = leaf.shape[len(index) :]
+    return Tensor((leaf.name,), shape, leaf.dtype, lambda: np.asarray(_data(value))[(*index, ...)])
 
 
 def _raw(name: str, tensor: Tensor) -> RawTensor:

@@ -25,7 +25,8 @@ def to_flax(tensor: Tensor, rule: Rule, shape: Shape) -> Tensor:
     """A PyTorch tensor as a leaf of that shape."""
     wanted = rule.torch_shape(shape)
     if tensor.shape != wanted and not tensor.problem:
-        problem = f"the file gives {tensor.shape}, the model needs {wanted} in PyTorch's layout"
+        problem = f"the file gives {tensor.shape}, the model needs {wanted}"
+        problem += "" if wanted == shape else f", which is {shape} in Flax's layout"
         tensor = replace(tensor, problem=problem)
     write = tensor.write
     return Tensor(

@@ -137,7 +137,13 @@ def _is_stack(layer: Layer, index: Index) -> bool:
         return False
     if all(inner.extra_axes is None for inner in layer.walk()):
         return False
-    if layer.leaves or layer.kind is not Kind.CUSTOM:
-        return True
-    weighted = {key for key, child in layer.children.items() if child.stack is not None}
-    return bool(layer.path) and not weighted <= _STACK_NAMES
+    weighted = {key: child for key, child in layer.children.items() if child.stack is not None}
+    if layer.kind is not Kind.CUSTOM:
+        # Linen's norm over several axes looks like a stack of norms.
+        return not layer.is_linen or bool(weighted) or "kernel" in layer.leaves
+    if layer.is_linen and not any("kernel" in inner.leaves for inner in layer.walk()):
+        return False
+    if layer.path:
+        return not weighted.keys() <= _STACK_NAMES
+    # A whole model is a stack only if it is plainly one block.
+    return len(weighted) > 1 and any(child.kind is not Kind.CUSTOM for child in weighted.values())

@@ -3,7 +3,8 @@
 A walk costs no more than the smaller of the two trees, so every scope of a file can be tried.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxrt.weights.tensors import derived, to_flax
 
 Index = tuple[int, ...]
 
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _RECURRENT = (Kind.CELL, Kind.RNN, Kind.BIDIRECTIONAL)
 # The levels that Flax has and PyTorch lacks.
 EXTRA_LEVEL = {Kind.SEQUENTIAL: "layers", Kind.RNN: "cell", Kind.WRAPPER: "layer_instance"}
@@ -37,15 +39,23 @@ def fills(layer: Layer, scope: Scope, layouts: Layouts, index: Index = ()) -> It
     """What `scope` has for `layer` and the layers below it."""
     if layouts.default != "flax":
         scope = _adapted(layer, scope)
+    stacked = list(_stack_fills(layer, scope, layouts, index)) if scope.children else []
+    yield from stacked
     for key in _shared(layer.leaves, scope):
         yield from _leaf_fills(layer, key, scope, layouts, index)
-    for child, below in _pairs(layer, scope):
-        yield from fills(child, below, layouts, index)
-    if not layer.is_list and len(layer.stack or ()) > len(index):
-        count = (layer.stack or ())[len(index)]
-        for key, below in _items(scope).items():
-            if key.isascii() and key.isdigit() and len(key) < 10 and int(key) < count:
-                yield from fills(layer, below, layouts, (*index, int(key)))
+    # The numbers in a stack of Sequentials count the stack first.
+    if not (stacked and layer.kind is Kind.SEQUENTIAL):
+        for child, below in _pairs(layer, scope):
+            yield from fills(child, below, layouts, index)
+
+
+def _stack_fills(layer: Layer, scope: Scope, layouts: Layouts, index: Index) -> Iterator[Fill]:
+    """Takes each numbered scope for one slice of a layer that is stacked."""
+    sizes = () if layer.is_list else (layer.stack or ())[len(index) :]
+    items = scope.children["layers"] if scope.children.keys() == {"layers"} else scope
+    for key, below in items.children.items() if sizes else ():
+        if _INDEX.fullmatch(key) and int(key) < sizes[0]:
+            yield from fills(layer, below, layouts, (*index, int(key)))
 
 
 def _adapted(layer: Layer, scope: Scope) -> Scope:
@@ -63,12 +73,6 @@ def _adapted(layer: Layer, scope: Scope) -> Scope:
     if layer.kind is Kind.ATTENTION:
         return fused.split_attention(layer, scope)
     return scope
-
-
-def _items(scope: Scope) -> Mapping[str, Scope]:
-    """The scopes that may each hold one layer of a stack."""
-    is_wrapped = scope.children.keys() == {"layers"}
-    return scope.children["layers"].children if is_wrapped else scope.children
 
 
 def _pairs(layer: Layer, scope: Scope) -> Iterator[tuple[Layer, Scope]]:
@@ -107,7 +111,8 @@ def _leaf_fills(layer: Layer, key: str, scope: Scope, layouts: Layouts, index: I
         return
     choice = exception or layouts.default
     if choice == "auto":
-        choice = tensor.layout or ("flax" if scope.get(key) else "torch")
+        # A bias has one name in both, and its rule leaves Flax's layout as it is.
+        choice = tensor.layout or ("flax" if key != "bias" and scope.get(key) else "torch")
     if exception is None and layer.kind is Kind.CUSTOM and key == "kernel" and not scope.get(key):
         # Nothing says how a bare `kernel` is laid out, so `weight` is not assumed to be the same.
         return
