@@ -19,7 +19,7 @@ class Instruction(NamedTuple):
     """One step of the machine. csrc/machine/opcodes.h lists the opcodes.
 
     The operands all have the shape `(taps, depth, rows, columns)`, and the first is written. A
-    `repeat` runs the next `body` instructions.
+    `repeat` or a `when` runs the next `body` instructions.
     """
 
     opcode: str

@@ -8,7 +8,7 @@ from jax import lax
 from jaxrt.graph import Operation
 from jaxrt.optimize.fuse.builder import Builder
 from jaxrt.optimize.fuse.rules import MOST_COPIED, fits, rule
-from jaxrt.optimize.fuse.tensors import Tensor
+from jaxrt.optimize.fuse.tensors import Chosen, Tensor, pieces
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "eq", "ne")
 _SIGNED = ("div", "max", "min", "abs", "sign", "lt", "le")
@@ -30,6 +30,8 @@ OPCODES = {
 _ALIASES = {"gt": "lt", "ge": "le", "add_any": "add"}
 _MOST_BY_LANE = 256
 """The limit for instructions that take one element at a time."""
+_MOST_PIECES = 16
+"""A chain of choices that are only described could double in length at each link."""
 
 
 def _opcode(operation: Operation) -> str | None:
@@ -102,6 +104,9 @@ def _is_selectable(operation: Operation) -> bool:
 
 @rule("select_n", accepts=_is_selectable, gain=1)
 def _select(builder: Builder, operation: Operation, which: Tensor, zero: Tensor, other: Tensor) -> Tensor:
+    which = builder.view(which)
+    if not which.varying and pieces(zero) + pieces(other) <= _MOST_PIECES:
+        return Chosen(which, (zero, other), zero.shape)
     return builder.map("select", which, zero, other)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxrt.kernels.machine import Buffer, Instruction, View
 from jaxrt.optimize.fuse.axes import Axis, merged, take_longest, tiles
-from jaxrt.optimize.fuse.tensors import Joined, Reshaped, Tensor, join
+from jaxrt.optimize.fuse.tensors import Chosen, Joined, Reshaped, Tensor, join
 
 _NARROWEST_COPY = 4
 """Rows shorter than this are quicker to copy word by word."""
@@ -111,6 +111,10 @@ class Builder:
             for part in x.parts:
                 self.write(out.sliced(x.axis, start, part.shape[x.axis]), part)
                 start += part.shape[x.axis]
+        elif isinstance(x, Chosen):
+            for number, option in enumerate(x.options):
+                with self.when(x.which, number):
+                    self.write(out, option)
         elif isinstance(x, Reshaped):
             inner = out.reshaped(x.inner.shape)
             self.write(inner or out, x.inner if inner else self.view(x))
@@ -146,13 +150,22 @@ class Builder:
     @contextmanager
     def repeat(self, count: int) -> Iterator[View]:
         """Runs the instructions of the `with` block `count` times. Yields the number of the round."""
-        counter, start = fresh(()), len(self.instructions)
-        # A copy of something that the loop overwrites would be stale afterwards.
-        copies = dict(self._copies)
-        yield counter
+        counter = fresh(())
+        with self._body("repeat", counter.broadcast((1, 1, count, 1))):
+            yield counter
+
+    def when(self, x: View, value: int) -> AbstractContextManager[None]:
+        """Runs the instructions of the `with` block only if the first element of `x` is `value`."""
+        operands = x.transposed([]), self.constant(value, np.int32)
+        return self._body("when", *(view.broadcast((1, 1, 1, 1)) for view in operands))
+
+    @contextmanager
+    def _body(self, opcode: str, *operands: View) -> Iterator[None]:
+        # Afterwards, a copy that the body makes may be stale, or may never have been made.
+        start, copies = len(self.instructions), dict(self._copies)
+        yield
         self._copies = copies
-        operand = counter.broadcast((1, 1, count, 1))
-        self.instructions.insert(start, Instruction("repeat", (operand,), len(self.instructions) - start))
+        self.instructions.insert(start, Instruction(opcode, operands, len(self.instructions) - start))
 
     def window(self, x: View, axis: int, start: View, size: int) -> View:
         """`size` entries of `x` along `axis`, from a `start` known only while running, and clamped."""

@@ -11,22 +11,26 @@ from jaxrt import kernels
 from jaxrt.graph import Graph, Operation, Value, prune, splice, substitute
 from jaxrt.kernels.machine import FAMILY, Buffer, Program, View, assemble
 from jaxrt.optimize.contract import Optimized, Target
-from jaxrt.optimize.fuse import arithmetic, indexing, layout, loops, products, reductions  # noqa: F401 (rules)
+from jaxrt.optimize.fuse import arithmetic, control, indexing, layout, products, reductions  # noqa: F401 (rules)
 from jaxrt.optimize.fuse.builder import Builder, fresh
 from jaxrt.optimize.fuse.regions import partition
-from jaxrt.optimize.fuse.rules import MOST_COPIED, is_supported, lower
+from jaxrt.optimize.fuse.rules import MOST_COPIED, PRODUCTS, is_supported, lower
 from jaxrt.optimize.fuse.tensors import Tensor
 from jaxrt.optimize.fuse.weights import pack_weights
 
 _MOST_WEIGHTS = 1 << 23
 """Bytes. One core streams no more than this from its caches as fast as several would from memory."""
 
-_HEAVY = ("dot_general", "conv_general_dilated", "reduce_window_sum", "reduce_window_max")
+_HEAVY = (*PRODUCTS, "filled", "reduce_window_sum", "reduce_window_max")
+
+
+def is_fusable(operation: Operation, target: Target) -> bool:
+    return _is_on(target) and is_supported(operation)
 
 
 def is_small(graph: Graph, target: Target) -> bool:
     """Whether `fuse` will take all of a graph's heavy work, so that other kernels would only split it up."""
-    if not (target.native and kernels.available(FAMILY)) or target.weight_dtype or target.compute_dtype:
+    if not _is_on(target) or target.weight_dtype or target.compute_dtype:
         return False
     light = sum(value.nbytes for value in graph.weights.values()) <= _MOST_WEIGHTS
     return light and all(is_supported(op) for op in graph.operations if op.kind in _HEAVY)
@@ -34,7 +38,7 @@ def is_small(graph: Graph, target: Target) -> bool:
 
 def fuse(program: Optimized, target: Target) -> Optimized:
     """The same program, with its small operations in native calls and their weights packed."""
-    if not (target.native and kernels.available(FAMILY)):
+    if not _is_on(target):
         return program
     graph, recipes = program.graph, dict(program.recipes)
     weights, readers, results = dict(graph.weights), graph.consumers(), set(graph.results)
@@ -66,6 +70,10 @@ def fuse(program: Optimized, target: Target) -> Optimized:
     return Optimized(prune(graph), recipes)
 
 
+def _is_on(target: Target) -> bool:
+    return target.native and kernels.available(FAMILY)
+
+
 def _lower(
     operations: Sequence[Operation], wanted: Sequence[Value], packable: Mapping[Value, str]
 ) -> tuple[Builder, dict[Value, Buffer], list[Buffer]]:
@@ -78,14 +86,13 @@ def _lower(
     tensors: dict[Value, Tensor] = {
         x: arguments.get(x) or builder.weight(packable[x], x.shape) for x in given
     }
-    lower(builder, operations, tensors)
+    results = lower(builder, operations, tensors, wanted)
 
     unclaimed = {step.operands[0].buffer.root for step in builder.instructions}
     outputs = []
-    for value in wanted:
-        x = tensors[value]
+    for x in results:
         if not (isinstance(x, View) and x.buffer in unclaimed and x.is_whole):
-            x = builder.write(fresh(value.shape), x)
+            x = builder.write(fresh(x.shape), x)
         unclaimed.discard(x.buffer)
         outputs.append(x.buffer)
     return builder, {value: view.buffer for value, view in arguments.items()}, outputs

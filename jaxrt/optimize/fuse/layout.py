@@ -8,7 +8,7 @@ import numpy as np
 from jaxrt.graph import Operation
 from jaxrt.kernels.machine import View
 from jaxrt.optimize.fuse.builder import Builder, fresh
-from jaxrt.optimize.fuse.rules import MOST_COPIED, MOST_ELEMENTS, rule
+from jaxrt.optimize.fuse.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule
 from jaxrt.optimize.fuse.tensors import Tensor, join, reshape
 
 
@@ -23,6 +23,12 @@ def _shufflable(operation: Operation) -> bool:
 @rule("copy", "stop_gradient", "name", "bitcast_convert_type", accepts=_copyable)
 def _same(builder: Builder, operation: Operation, x: Tensor) -> Tensor:
     return x
+
+
+@rule("filled", accepts=lambda operation: fits(operation.outputs))
+def _cache(builder: Builder, operation: Operation, cache: Tensor, count: Tensor) -> Tensor:
+    # A larger cache is left to the attention kernel, which skips its empty part.
+    return cache
 
 
 @rule("reshape", "squeeze", accepts=_copyable)

@@ -33,7 +33,9 @@ def _is_small_product(operation: Operation) -> bool:
 
 
 @rule("dot_general", accepts=_is_small_product, gain=16)
-def _product(builder: Builder, operation: Operation, x: Tensor, y: Tensor) -> Tensor:
+def _product(
+    builder: Builder, operation: Operation, x: Tensor, y: Tensor, start: Tensor | None = None
+) -> Tensor:
     (x_summed, y_summed), (x_batch, y_batch) = operation.params["dimension_numbers"]
     out = operation.outputs[0].shape
     shape = (*out, *(x.shape[axis] for axis in x_summed))
@@ -49,7 +51,7 @@ def _product(builder: Builder, operation: Operation, x: Tensor, y: Tensor) -> Te
 
     left = spread(x, x_batch, x_summed, len(x_batch))
     right = spread(y, y_batch, y_summed, len(x.shape) - len(x_summed))
-    return contract(builder, left, right, len(out))
+    return contract(builder, _start(builder, operation, start), left, right)
 
 
 def _is_small_convolution(operation: Operation) -> bool:
@@ -61,7 +63,9 @@ def _is_small_convolution(operation: Operation) -> bool:
 
 
 @rule("conv_general_dilated", accepts=_is_small_convolution, gain=32)
-def _convolution(builder: Builder, operation: Operation, x: Tensor, kernel: Tensor) -> Tensor:
+def _convolution(
+    builder: Builder, operation: Operation, x: Tensor, kernel: Tensor, start: Tensor | None = None
+) -> Tensor:
     params, groups = operation.params, operation.params["feature_group_count"]
     x_axes, kernel_axes, out_axes = params["dimension_numbers"]
     batch, features, *places = (operation.outputs[0].shape[axis] for axis in out_axes)
@@ -88,5 +92,14 @@ def _convolution(builder: Builder, operation: Operation, x: Tensor, kernel: Tens
     left = (x_batch, *slides, channels * x_channel, 0, *reaches, x_channel)
     right = (0, *(0 for _ in places), width * w_feature, w_feature, *w_taps, w_channel)
     views = image._replace(shape=shape, strides=left), weights._replace(shape=shape, strides=right)
-    out = reshape(contract(builder, *views, len(places) + 3), (batch, *places, features))
-    return builder.transpose(out, np.argsort([out_axes[0], *out_axes[2:], out_axes[1]]).tolist())
+    order = [out_axes[0], *out_axes[2:], out_axes[1]]
+    start = builder.view(
+        reshape(_start(builder, operation, start).transposed(order), shape[: len(order) + 1])
+    )
+    out = reshape(contract(builder, start, *views), (batch, *places, features))
+    return builder.transpose(out, np.argsort(order).tolist())
+
+
+def _start(builder: Builder, operation: Operation, start: Tensor | None) -> View:
+    view = builder.constant(0, np.float32) if start is None else builder.view(start)
+    return view.broadcast(operation.outputs[0].shape)

@@ -1,12 +1,13 @@
 """The table of rules, which says what the machine can run and how, and the walk that applies it."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxrt.graph import Operation, Value
+from jaxrt.graph import Graph, Operation, Value
 from jaxrt.optimize.fuse.builder import Builder
 from jaxrt.optimize.fuse.tensors import Tensor
 
@@ -16,6 +17,9 @@ WORDS = tuple(map(np.dtype, ("float32", "int32", "uint32", "bool")))
 # Past these sizes XLA, which fuses loops and has threads, is as fast as the machine or faster.
 MOST_ELEMENTS = 1 << 13
 MOST_COPIED = 1 << 18
+
+PRODUCTS = ("dot_general", "conv_general_dilated")
+"""Their rules take a third tensor too, to add to the result."""
 
 Lower = Callable[..., Any]
 """`(builder, operation, *tensors)` to a tensor, or to a list of them."""
@@ -61,15 +65,43 @@ def is_words(value: Value) -> bool:
     return isinstance(dtype, np.dtype) and dtype in WORDS and value.size < 1 << 30
 
 
-def read(builder: Builder, tensors: dict[Value, Tensor], value: Value) -> Tensor:
-    return tensors[value] if value.constant is None else builder.constant(value.constant, value.dtype)
+def lower(
+    builder: Builder, operations: Sequence[Operation], given: Mapping[Value, Tensor], wanted: Sequence[Value]
+) -> list[Tensor]:
+    """Emits supported operations, and returns the values that are `wanted`."""
+    tensors = dict(given)
 
+    def read(value: Value) -> Tensor:
+        return tensors[value] if value.constant is None else builder.constant(value.constant, value.dtype)
 
-def lower(builder: Builder, operations: Iterable[Operation], tensors: dict[Value, Tensor]) -> None:
-    """Emits supported operations, and adds their outputs to `tensors`."""
+    sums = _sums(operations, wanted)
+    absorbed = {product for product, _ in sums.values()}
     for operation in operations:
-        inputs = [read(builder, tensors, value) for value in operation.inputs]
-        results = RULES[operation.kind].lower(builder, operation, *inputs)
+        if operation in absorbed:
+            continue
+        computed, *addends = sums.get(operation, (operation,))
+        results = RULES[computed.kind].lower(builder, computed, *map(read, (*computed.inputs, *addends)))
         tensors.update(
             zip(operation.outputs, results if isinstance(results, list) else [results], strict=True)
         )
+    return list(map(read, wanted))
+
+
+def lower_graph(builder: Builder, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of a loop's body or of a branch."""
+    return lower(builder, graph.operations, dict(zip(graph.inputs, inputs, strict=True)), graph.outputs)
+
+
+def _sums(
+    operations: Sequence[Operation], wanted: Sequence[Value]
+) -> dict[Operation, tuple[Operation, Value]]:
+    """The additions that a product can do on its way, each with that product and the other addend."""
+    uses = Counter((*wanted, *(value for operation in operations for value in operation.inputs)))
+    products = {op.outputs[0]: op for op in operations if op.kind in PRODUCTS and uses[op.outputs[0]] == 1}
+    return {
+        operation: (products[product], addend)
+        for operation in operations
+        if operation.kind in ("add", "add_any")
+        for product, addend in (operation.inputs, operation.inputs[::-1])
+        if product in products and product.shape == operation.outputs[0].shape
+    }

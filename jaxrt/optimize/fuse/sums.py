@@ -11,47 +11,68 @@ from jaxrt.optimize.fuse.tensors import Tensor, reshape
 
 _COPY_COST = 16
 """How many multiply-adds take as long as moving one word on its own."""
+_ACROSS_COST = 96
+"""And as long as adding up the lanes of a vector."""
 
 
-def contract(builder: Builder, x: View, y: View, rank: int) -> Tensor:
-    """Sums `x * y`, which have one shape, over all axes but the first `rank`."""
-    result_shape = x.shape[:rank]
-    varying = [axis for axis in range(rank) if x.strides[axis] or y.strides[axis]]
-    kept = merged([x, y], varying) or [Axis(1, (0, 0))]
-    x, y = _with_loops([x, y], [*kept, *merged([x, y], range(rank, len(x.shape)))])
-    rank = len(kept)
+def contract(builder: Builder, start: View, x: View, y: View) -> Tensor:
+    """`start`, plus the sum of `x * y` over the axes that they have after those of `start`."""
+    shape, views = start.shape, [start.broadcast(x.shape), x, y]
+    varying = [axis for axis, size in enumerate(shape) if size > 1 and any(v.strides[axis] for v in views)]
+    kept = merged(views, varying) or [Axis(1, (0, 0, 0))]
+    start, x, y = _with_loops(views, [*kept, *merged(views, range(len(shape), len(x.shape)))])
+    result = reshape(_multiply(builder, start, x, y, len(kept)), [shape[axis] for axis in varying])
+    if math.prod(result.shape) == math.prod(shape):
+        return reshape(result, shape)
+    return builder.view(result).broadcast(shape, varying)
+
+
+def _multiply(builder: Builder, start: View, x: View, y: View, rank: int) -> View:
+    """Fills the vectors along whichever axis costs least, with the copies that it needs."""
 
     def cost(column: int) -> float:
+        products = x.size / x.shape[column] * aligned(x.shape[column])
+        results = math.prod(x.shape[:rank])
+        if column >= rank:
+            return 2 * products + results * _ACROSS_COST
         vectors = [view for view in (x, y) if view.strides[column]]
         moved = [view for view in vectors if view.strides[column] != 1 and not builder.is_static(view)]
         words = sum(view.transposed(view.varying).size for view in moved)
-        products = x.size / x.shape[column] * aligned(x.shape[column])
         # Any other axis than the last leaves the result transposed, which a reader may have to undo.
-        words += 0 if column == rank - 1 else math.prod(result_shape) // 2
+        words += 0 if column == rank - 1 else results // 2
         return products * max(len(vectors), 1) + words * _COPY_COST
 
-    column = min(reversed(range(rank)), key=cost)
-    others, summed = [axis for axis in range(rank) if axis != column], range(rank, len(x.shape))
-    x, y = (y, x) if not y.strides[column] else (x, y)
+    dense = [axis for axis in range(rank, len(x.shape)) if x.strides[axis] == y.strides[axis] == 1]
+    column = min((*reversed(range(rank)), *dense), key=cost)
+    kept = [axis for axis in range(rank) if axis != column]
+    summed = [axis for axis in range(rank, len(x.shape)) if axis != column]
+    out = fresh(x.shape[:rank], [*kept, column][:rank])
+    if column < rank:
+        x, y = (x, y) if y.strides[column] else (y, x)
+        x = _vectors(builder, x, [*kept, *summed, column]) if x.strides[column] else x
+        y = _vectors(builder, y, [*kept, *summed, column])
+        start = _vectors(builder, start, [*kept, column]) if start.strides[column] else start
 
-    def vectors(view: View) -> View:
-        ready = view.strides[column] in (0, 1) and not builder.is_static(view)
-        return view if ready else builder.arranged(view, [*others, *summed, column])
+    views = [out.broadcast(x.shape), start, x, y]
+    outer = merged(views, kept)
+    shared = [] if x.strides[column] else [axis for axis in outer if not axis.strides[3]]
+    if x.strides[column]:
+        form = "depthwise" if column < rank else "across"
+    else:
+        form = "batched" if outer and not shared else "matrix"
+    rows = take_longest(outer, shared or None)
+    columns = Axis(x.shape[column], (int(column < rank), start.strides[column], x.strides[column], 1))
+    _accumulate(builder, f"product.{form}", views, outer, merged(views, summed), rows, columns)
+    return out
 
-    matrix = not x.strides[column]
-    x, y = x if matrix else vectors(x), vectors(y)
-    out = fresh(x.shape[:rank], [*others, column])
-    views = [out.broadcast(x.shape), builder.constant(0, "float32").broadcast(x.shape), x, y]
-    outer = merged(views, others)
-    rows = take_longest(outer, [axis for axis in outer if not (matrix and axis.strides[3])])
-    columns = Axis(x.shape[column], (1, 0, int(not matrix), 1))
-    _accumulate(
-        builder, "product" if matrix else "depthwise", views, outer, merged(views, summed), rows, columns
-    )
-    result = reshape(out, [result_shape[axis] for axis in varying])
-    if out.size == math.prod(result_shape):
-        return reshape(result, result_shape)
-    return builder.view(result).broadcast(result_shape, varying)
+
+def _vectors(builder: Builder, x: View, order: Sequence[int]) -> View:
+    """`x` with neighbouring words along the last axis of `order`."""
+    column = order[-1]
+    if x.strides[column] == 0 and x.shape[column] > 1:
+        stored = x.transposed([*x.varying, column])
+        return builder.write(fresh(stored.shape), stored).broadcast(x.shape, [*x.varying, column])
+    return x if x.strides[column] == 1 and not builder.is_static(x) else builder.arranged(x, order)
 
 
 def reduce(builder: Builder, opcode: str, identity: Any, x: View, rank: int) -> View:

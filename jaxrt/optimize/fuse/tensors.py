@@ -20,14 +20,23 @@ class Joined:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Reshaped:
-    """A reshape that no strides describe."""
+class Chosen:
+    """The one of `options` that the scalar `which` names."""
 
-    inner: View | Joined
+    which: View
+    options: tuple["Tensor", ...]
     shape: tuple[int, ...]
 
 
-Tensor = View | Joined | Reshaped
+@dataclass(frozen=True, eq=False, slots=True)
+class Reshaped:
+    """A reshape that no strides describe."""
+
+    inner: View | Joined | Chosen
+    shape: tuple[int, ...]
+
+
+Tensor = View | Joined | Chosen | Reshaped
 
 
 def join(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -37,6 +46,13 @@ def join(parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = list(kept[0].shape)
     shape[axis] = sum(part.shape[axis] for part in kept)
     return Joined(tuple(kept), axis, tuple(shape))
+
+
+def pieces(x: Tensor) -> int:
+    """How many copies it takes to write `x`, counting those of every option."""
+    if isinstance(x, Reshaped):
+        return pieces(x.inner)
+    return 1 if isinstance(x, View) else sum(map(pieces, x.parts if isinstance(x, Joined) else x.options))
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:

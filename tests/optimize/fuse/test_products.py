@@ -82,3 +82,15 @@ def test_one_frame_of_a_dilated_convolution_reads_its_taps():
         return lax.conv_general_dilated(x, w, [1], "VALID", None, [4], ("NWC", "WIO", "NWC")), x[:, 1:]
 
     check(model, normal(1, 8, 5), normal(1, 1, 5), weights={"w": normal(3, 5, 7)})
+
+
+def test_a_vector_meets_a_matrix_stored_either_way():
+    check(lambda x, m, b: (m @ x + b, x @ m.T, b @ m + 1, x @ x), normal(77), normal(19, 77), normal(19))
+
+
+def test_a_sum_that_a_product_absorbs_keeps_its_broadcast_and_other_readers():
+    def model(x, w):
+        kept, ones = x @ w, jnp.ones((3, 5))
+        return kept + x[:, :1], kept, x @ w[::-1] + (2 * x) @ w, x[:1] @ w + kept, ones @ jnp.ones((5, 5)) + x
+
+    check(model, normal(3, 5), weights={"w": normal(5, 5)})

@@ -1,4 +1,4 @@
-// Loops, and addresses that are only known while running.
+// Loops, branches, and addresses that are only known while running.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,12 @@ inline void repeat(const Step& step, float** bases) {
     std::memcpy(counter, &row, sizeof row);
     run(&step + 1, &step + 1 + step.body, bases);
   }
+}
+
+// Runs its body if its operands are equal. It writes nothing.
+inline void when(const Step& step, float** bases) {
+  const Cursor a(step.operands[0], bases), b(step.operands[1], bases);
+  if (read_as<int32_t>(a.at) == read_as<int32_t>(b.at)) run(&step + 1, &step + 1 + step.body, bases);
 }
 
 // Makes the first operand's buffer a window onto one row of the second. The third gives the row, which

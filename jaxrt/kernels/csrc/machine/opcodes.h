@@ -27,12 +27,15 @@ struct Opcode {
 
 inline constexpr Opcode kOpcodes[] = {
     {"repeat", repeat, "0"},
+    {"when", when, "00"},
     {"seek", seek, "110"},
     {"copy", map<integers::copy>, "1b"},
     {"shuffle", shuffle, "**"},
     {"select", map<integers::select>, "1bbb"},
-    {"product", product<true>, "1b01"},
-    {"depthwise", product<false>, "1b11"},
+    {"product.matrix", product<kMatrix>, "1b01"},
+    {"product.batched", product<kBatched>, "1b01"},
+    {"product.depthwise", product<kDepthwise>, "1b11"},
+    {"product.across", product_across, "0011"},
 
     JAXRT_REDUCING(floats, add), JAXRT_REDUCING(floats, mul), JAXRT_REDUCING(floats, max),
     JAXRT_REDUCING(floats, min),

@@ -25,18 +25,21 @@ class Program {
 
     const std::vector<const Opcode*> opcodes = look_up(call.text("opcodes"));
     Reader code{call.array<int32_t>("code")};
-    std::vector<size_t> loop_ends;
+    std::vector<Body> open;
     while (code.position < code.words.size) {
       const uint32_t number = code.next();
       require(number < opcodes.size(), "an opcode is out of range");
       steps.push_back(decode(*opcodes[number], code));
       const size_t end = steps.size() + steps.back().body;
-      require(loop_ends.empty() || end <= loop_ends.back(), "a loop outlasts the one around it");
-      loop_ends.push_back(end);
-      require(loop_ends.size() <= kDeepestLoop, "loops nest too deeply");
-      while (!loop_ends.empty() && loop_ends.back() == steps.size()) loop_ends.pop_back();
+      require(open.empty() || end <= open.back().end, "a body outlasts the one around it");
+      open.push_back({end, buffers.size()});
+      require(open.size() <= kDeepestBody, "bodies nest too deeply");
+      for (; !open.empty() && open.back().end == steps.size(); open.pop_back()) {
+        // A body may be skipped, so the windows that it opens end with it.
+        for (size_t i = open.back().first_window; i < buffers.size(); ++i) buffers[i].size = 0;
+      }
     }
-    require(loop_ends.empty(), "a loop outlasts the program");
+    require(open.empty(), "a body outlasts the program");
   }
 
   struct Extent {
@@ -50,7 +53,11 @@ class Program {
   std::vector<Step> steps;
 
  private:
-  static constexpr size_t kDeepestLoop = 256;
+  static constexpr size_t kDeepestBody = 256;
+
+  struct Body {
+    size_t end, first_window;
+  };
 
   struct Reader {
     Span<int32_t> words;
@@ -78,7 +85,8 @@ class Program {
 
   Step decode(const Opcode& opcode, Reader& code) {
     Step step{opcode.kernel, code.next(), {}, {}};
-    require(step.body == 0 || (step.body > 0 && opcode.name == "repeat"), "only a loop has a body");
+    const bool has_body = opcode.name == "repeat" || opcode.name == "when";
+    require(step.body == 0 || (step.body > 0 && has_body), "only a loop or a branch has a body");
     const bool padded = code.next();
     for (int32_t& size : step.sizes) {
       size = code.next();
@@ -98,7 +106,7 @@ class Program {
     if (opcode.name == "seek") {
       require(written == static_cast<int64_t>(buffers.size()), "windows are out of order");
       declare(step.sizes[kColumns], buffers[step.operands[1].buffer].writable);
-    } else {
+    } else if (opcode.name != "when") {
       require(buffers[written].writable, "an instruction writes to an input");
     }
     return step;

@@ -23,7 +23,7 @@ using Kernel = void (*)(const Step& step, float** bases);
 
 struct Step {
   Kernel kernel;
-  int32_t body;  // How many of the steps that follow belong to this one, if it is a loop.
+  int32_t body;  // How many of the steps that follow belong to this one, if it is a loop or a branch.
   int32_t sizes[kAxes];
   Operand operands[4];  // The first is written, and the others are read.
 };

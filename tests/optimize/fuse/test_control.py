@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -56,3 +57,23 @@ def test_a_loop_with_an_unknown_operation_stays_with_xla():
         normal(3, 4),
         leaves=["scan"],
     )
+
+
+@pytest.mark.parametrize("index", [-1, 1, 5])
+def test_only_the_chosen_branch_counts(index):
+    def model(i, x, w):
+        joined = jnp.concatenate([x, x[::-1]])
+        y = lax.switch(i, [jnp.tanh, lambda x: x @ w, lambda x: x[i] * x], joined)
+        return y, lax.cond(i > 0, jnp.sum, jnp.max, joined) + joined
+
+    check(model, np.int32(index), normal(3), weights={"w": normal(6, 6)})
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_long_chain_of_scalar_choices(flag):
+    def model(flag, x, y):
+        for _ in range(40):
+            x, y = lax.select(flag, x, y), lax.select(flag, y, x)
+        return x, jnp.concatenate([x, y])
+
+    check(model, np.bool_(flag), normal(5), np.full(5, np.nan, np.float32))

@@ -1,10 +1,12 @@
-"""The rule for `scan`, which becomes a loop of the machine."""
+"""Rules for `scan` and `cond`, which become the loops and branches of the machine."""
+
+import numpy as np
 
 from jaxrt.graph import Operation, body, prune
 from jaxrt.graph.compat import scan_counts
 from jaxrt.kernels.machine import View
 from jaxrt.optimize.fuse.builder import Builder, fresh
-from jaxrt.optimize.fuse.rules import MOST_ELEMENTS, fits, is_supported, lower, read, rule
+from jaxrt.optimize.fuse.rules import MOST_ELEMENTS, fits, is_supported, lower_graph, rule
 from jaxrt.optimize.fuse.tensors import Tensor, reshape
 
 _MOST_STACKED = 1 << 22
@@ -24,13 +26,10 @@ def _scan(builder: Builder, operation: Operation, *inputs: Tensor) -> list[Tenso
     step = prune(body(operation.params["jaxpr"]))
     constants, initial, scanned = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
 
-    def run(*arguments: Tensor) -> list[Tensor]:
-        tensors = dict(zip(step.inputs, arguments, strict=True))
-        lower(builder, step.operations, tensors)
-        return [read(builder, tensors, value) for value in step.outputs]
-
     if length == 1:
-        results = run(*constants, *initial, *(reshape(x, x.shape[1:]) for x in scanned))
+        results = lower_graph(
+            builder, step, [*constants, *initial, *(reshape(x, x.shape[1:]) for x in scanned)]
+        )
         return [reshape(x, value.shape) for x, value in zip(results, operation.outputs, strict=True)]
 
     def entry(x: View, index: View) -> View:
@@ -41,7 +40,7 @@ def _scan(builder: Builder, operation: Operation, *inputs: Tensor) -> list[Tenso
     carries = [builder.write(fresh(x.shape), x) for x in initial]
     ys = [fresh(value.shape) for value in operation.outputs[carried:]]
     with builder.repeat(length) as index:
-        results = run(*given, *carries, *(entry(x, index) for x in xs))
+        results = lower_graph(builder, step, [*given, *carries, *(entry(x, index) for x in xs)])
         for y, result in zip(ys, results[carried:], strict=True):
             builder.write(entry(y, index), result)
         _assign(builder, carries, [builder.view(x) for x in results[:carried]])
@@ -55,3 +54,24 @@ def _assign(builder: Builder, carries: list[View], values: list[View]) -> None:
     safe = [builder.write(fresh(x.shape), x) if x.buffer.root in buffers else x for _, x in changes]
     for (carry, _), value in zip(changes, safe, strict=True):
         builder.write(carry, value)
+
+
+def _has_small_branches(operation: Operation) -> bool:
+    branches = (prune(body(branch)) for branch in operation.params["branches"])
+    small = fits(operation.outputs, MOST_ELEMENTS) and operation.params.get("branches_platforms") is None
+    return small and all(is_supported(inner) for branch in branches for inner in branch.operations)
+
+
+@rule("cond", accepts=_has_small_branches, gain=16)
+def _cond(builder: Builder, operation: Operation, index: Tensor, *inputs: Tensor) -> list[Tensor]:
+    branches = operation.params["branches"]
+    last = builder.constant(len(branches) - 1, np.int32)
+    # XLA takes the last branch for any index that is out of range.
+    negative = builder.map("integers.lt", index, builder.constant(0, np.int32))
+    which = builder.map("select", negative, builder.map("integers.min", index, last), last)
+    outputs = [fresh(value.shape) for value in operation.outputs]
+    for number, branch in enumerate(branches):
+        with builder.when(which, number):
+            for out, result in zip(outputs, lower_graph(builder, prune(body(branch)), inputs), strict=True):
+                builder.write(out, result)
+    return [*outputs]
