@@ -55,10 +55,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-class _Blamed(CheckpointError):
-    """An error that names its file already."""
-
-
 @contextlib.contextmanager
 def blame(path: object, action: str = "read") -> Iterator[None]:
     """Turns every failure in the block into a `CheckpointError` that names `path`.
@@ -67,12 +63,12 @@ def blame(path: object, action: str = "read") -> Iterator[None]:
     """
     try:
         yield
-    except _Blamed:
-        raise
     except Exception as error:
-        if isinstance(error, Error) and not isinstance(error, CheckpointError):
+        if hasattr(error, "blamed") or (isinstance(error, Error) and not isinstance(error, CheckpointError)):
             raise
-        raise _Blamed(f"cannot {action} {path}: {_cause(error, action)}") from error
+        named = CheckpointError(f"cannot {action} {path}: {_cause(error, action)}")
+        vars(named)["blamed"] = True  # The innermost block knows the file best.
+        raise named from error
 
 
 def _cause(error: Exception, action: str) -> str:

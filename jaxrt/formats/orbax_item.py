@@ -1,5 +1,6 @@
 """One Orbax pytree. Its arrays are read with TensorStore, since Orbax itself loads only whole trees."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import msgpack
 from jaxrt.formats.checkpoint import Contents
-from jaxrt.formats.limits import blame, check_count, check_depth, check_header, parse_json
+from jaxrt.formats.limits import MAX_UNSTORED_BYTES, blame, check_count, check_depth, check_header, parse_json
 from jaxrt.formats.paths import inside, is_remote
 from jaxrt.formats.span import File, Memory
 from jaxrt.tensor import RawTensor, SrcDtype
@@ -17,6 +18,8 @@ from jaxrt.tensor.memory import aligned_bytes
 
 _TREE = "_METADATA"
 _AGGREGATE = "checkpoint"
+_BEST_ZSTD_RATIO = 1 << 15
+_MAX_SPARSE_BYTES = 1 << 34
 _PLACEHOLDER = "PLACEHOLDER://"
 
 
@@ -41,7 +44,7 @@ def is_item(folder: Any) -> bool:
 
 
 def read(folder: Any) -> Contents:
-    _check_links(folder)
+    capacity = _capacity(folder)
     contents = _read_aggregate(folder)
     kinds = {
         name: "np.ndarray" for name, text in contents.metadata.items() if str(text).startswith(_PLACEHOLDER)
@@ -58,7 +61,7 @@ def read(folder: Any) -> Contents:
             kinds[name] = value["value_type"]
         elif value["value_type"] in ("np.ndarray", "jax.Array") and name not in contents.tensors:
             raise CheckpointError(f"it is damaged: {name!r} is not in its `{_AGGREGATE}` file")
-    store = _Store(folder, tree)
+    store = _Store(folder, tree, capacity)
     strings = read_json(folder, "_strings.json") if (folder / "_strings.json").exists() else {}
     opening = {name: store.open(name) for name, kind in kinds.items() if kind not in ("string", "str")}
     contents.metadata |= {name: strings.get(name) for name in kinds if name not in opening}
@@ -90,23 +93,31 @@ def _read_aggregate(folder: Any) -> Contents:
     return contents
 
 
-def _check_links(folder: Any) -> None:
-    """TensorStore opens the files itself, and would follow a link out of the folder."""
-    if not is_remote(folder):
-        for parent, folders, files in os.walk(folder):
-            for path in (os.path.join(parent, name) for name in folders + files):
-                if os.path.islink(path):
-                    inside(folder, os.path.relpath(path, folder))
+def _capacity(folder: Any) -> float:
+    """The most that the folder's files can unpack to. Links out of it are refused on the way."""
+    if is_remote(folder):
+        return math.inf
+    stored = 0
+    for parent, folders, files in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in folders + files):
+            if os.path.islink(path):
+                inside(folder, os.path.relpath(path, folder))
+            stored += os.path.getsize(path)
+    return MAX_UNSTORED_BYTES + stored * _BEST_ZSTD_RATIO
 
 
 class _Store:
     """The Zarr arrays of an item: in one OCDBT database, or each in a folder of its own."""
 
-    def __init__(self, folder: Any, tree: dict[str, Any]) -> None:
+    def __init__(self, folder: Any, tree: dict[str, Any], capacity: float) -> None:
         import tensorstore
 
         self._tensorstore: Any = tensorstore
         self._folder = folder
+        # Writers that left out chunks of zeros could store any size in no space.
+        self._capacity = (
+            capacity if tree.get("store_array_data_equal_to_fill_value") else _MAX_SPARSE_BYTES + capacity
+        )
         self._driver = "zarr3" if tree.get("use_zarr3") else "zarr"
         self._complete = bool(tree.get("store_array_data_equal_to_fill_value"))
         self._ocdbt = tree.get("use_ocdbt") or (folder / "manifest.ocdbt").exists()
@@ -129,10 +140,12 @@ class _Store:
 
     def tensor(self, name: str, array: Any) -> RawTensor:
         dtype = SrcDtype.of(array.dtype.numpy_dtype)
+        if (size := dtype.nbytes(array.shape)) > self._capacity:
+            raise CheckpointError(f"it cannot hold the {size:,} bytes of tensor {name!r}")
 
         def load() -> NDArray[Any]:
             with blame(self._folder):
-                values = aligned_bytes(dtype.nbytes(array.shape)).view(dtype.numpy).reshape(array.shape)
+                values = aligned_bytes(size).view(dtype.numpy).reshape(array.shape)
                 try:
                     self._tensorstore.array(values, copy=False, write=True).write(array).result()
                 finally:

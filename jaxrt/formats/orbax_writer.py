@@ -1,7 +1,6 @@
-"""Saves with Orbax. This is the only module that imports it."""
+"""Saves an Orbax checkpoint over whichever one was at its path."""
 
 import contextlib
-import errno
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +12,11 @@ from jaxrt.formats import manifest, orbax, orbax_item
 from jaxrt.formats.atomic import current, replacing_folder
 from jaxrt.formats.checkpoint import Contents
 from jaxrt.formats.limits import blame
+from jaxrt.formats.orbax_library import orbax_api, orbax_call
 from jaxrt.formats.paths import absolute
 
 _MESSAGE_BYTES = 8192
 _STEP_FILES = {orbax.STEP_METADATA, "commit_success.txt", "orbax.checkpoint", ".DS_Store"}
-
-
-def orbax_api() -> Any:
-    """`orbax.checkpoint.v1`, which takes over half a second to import."""
-    from orbax.checkpoint import v1
-
-    return v1
 
 
 def write(path: Any, contents: Contents) -> None:
@@ -40,7 +33,7 @@ def write(path: Any, contents: Contents) -> None:
 
 
 def save(path: Any, encoded: manifest.Encoded) -> None:
-    """Replaces whichever checkpoint is at `path`. Under `jax.distributed`, every process calls this."""
+    """Under `jax.distributed`, every process calls this."""
     with blame(path, "write"), contextlib.ExitStack() as swap:
 
         def begin() -> str:
@@ -52,10 +45,8 @@ def save(path: Any, encoded: manifest.Encoded) -> None:
             return ""
 
         new = absolute(_on_first_process(begin))
-        try:
+        with orbax_call():
             orbax_api().save(new, encoded.tree, custom_metadata=encoded.custom_metadata)
-        except Exception as error:
-            raise _plainer(error) from error
         _on_first_process(commit)
 
 
@@ -87,14 +78,6 @@ def _own_files(item: Any) -> set[str]:
     names = {"_METADATA", "_sharding", "_strings.json", "array_metadatas", "manifest.ocdbt", "d"}
     found = {entry.name for entry in item.iterdir() if entry.name.startswith("ocdbt.process_")}
     return names | found if (item / "_METADATA").exists() else set()
-
-
-def _plainer(error: Exception) -> Exception:
-    """TensorStore buries the system's message in a long one."""
-    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):
-        if os.strerror(code) in str(error):
-            return OSError(code, os.strerror(code))
-    return error
 
 
 def _on_first_process(action: Callable[[], str]) -> str:

@@ -1,0 +1,106 @@
+import json
+import shutil
+import types
+
+import huggingface_hub
+import pytest
+
+from jaxrt import CheckpointError
+from jaxrt.formats import download
+from tests.formats.files import ARRAYS, WRITERS, assert_holds, assert_refused
+
+
+class FakeHub:
+    """Serves `owner/name` from a folder, through the two calls that jaxrt makes of the hub's client."""
+
+    def __init__(self, folder):
+        self.served, self.cache = folder / "served", folder / "cache"
+        self.online, self.fetched = True, set()
+
+    def add(self, name, kind="safetensors"):
+        (self.served / name).parent.mkdir(parents=True, exist_ok=True)
+        WRITERS[kind](self.served / name, ARRAYS) if kind in WRITERS else (self.served / name).write_text(
+            kind
+        )
+
+    def list_repo_files(self, repository, revision):
+        if not self.online:
+            raise ConnectionError("no route")
+        if repository != "owner/name":
+            error = OSError("Repository Not Found\nRequest 1")
+            error.response = types.SimpleNamespace(status_code=404)
+            raise error
+        return [str(path.relative_to(self.served)) for path in self.served.rglob("*") if path.is_file()]
+
+    def hf_hub_download(self, repository, name, revision):
+        home = self.cache / "models--owner--name"
+        target = home / "snapshots" / f"commit-of-{revision}" / name
+        for folder in (target.parent, home / "refs"):
+            folder.mkdir(parents=True, exist_ok=True)
+        (home / "refs" / (revision or "main")).write_text(f"commit-of-{revision}")
+        self.fetched.add(name)
+        return shutil.copy(self.served / name, target)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    fake = FakeHub(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fake.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", fake.cache)
+    for name in ("config.json", "tokenizer.json", "README.md", "extra/notes.json"):
+        fake.add(name, "{}")
+    return fake
+
+
+def test_only_the_config_the_tokenizer_and_one_set_of_weights_are_fetched(hub):
+    hub.add("model.safetensors")
+    hub.add("pytorch_model.bin", "pytorch")
+    assert (
+        download("owner/name", weights=False, files=["extra/notes.json", "absent"]) / "config.json"
+    ).exists()
+    assert hub.fetched == {"config.json", "tokenizer.json", "extra/notes.json"}
+    hub.fetched.clear()
+    assert_holds("hf://owner/name", ARRAYS)
+    assert hub.fetched == {"config.json", "tokenizer.json", "model.safetensors"}
+
+
+def test_an_address_may_name_a_revision_a_folder_or_a_file(hub):
+    hub.add("onnx/model.onnx", "onnx")
+    for address in ("hf://owner/name/onnx", "hf://owner/name@v1/onnx/model.onnx"):
+        assert_holds(address, ARRAYS)
+    assert download("owner/name@v1/onnx").parent.name == "commit-of-v1"
+    assert hub.fetched == {"onnx/model.onnx"}
+
+
+def test_an_index_brings_its_shards_and_no_path_outside(hub):
+    hub.add("part.safetensors")
+    hub.add("model.safetensors.index.json", json.dumps({"weight_map": {"steps": "part.safetensors"}}))
+    assert_holds("hf://owner/name", ARRAYS)
+    hub.add("model.safetensors.index.json", json.dumps({"weight_map": {"steps": "../part.safetensors"}}))
+    assert_refused("hf://owner/name", "outside its folder")
+
+
+def test_an_earlier_download_serves_when_the_hub_is_out_of_reach(hub):
+    hub.add("model.safetensors")
+    download("owner/name", weights=False)
+    hub.online = False
+    assert_refused("hf://owner/name", "cannot download hf://owner/name: .*no route. Check the connection")
+    hub.online = True
+    download("owner/name")
+    hub.online = False
+    assert_holds("hf://owner/name", ARRAYS)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("hf://owner/typo", "owner/typo: OSError: Repository Not Found. Check the name"),
+        ("hf://owner/name", "a checkpoint is not among its files"),
+        ("hf://owner/name/absent.gguf", "'absent.gguf' is not among its files"),
+        ("hf://", "not a hub address"),
+    ],
+)
+def test_a_failed_download_names_its_cause(hub, address, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        download(address)
