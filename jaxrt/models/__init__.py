@@ -6,7 +6,8 @@ from jaxrt.models.gtcrn import GTCRN
 from jaxrt.models.llama import Llama, LlamaConfig
 from jaxrt.models.pretrained import from_pretrained
 from jaxrt.models.resnet import ResNet, ResNetConfig
-from jaxrt.models.text.generator import Conversation, Generator
+from jaxrt.models.text.conversation import Conversation
+from jaxrt.models.text.generator import Generator
 from jaxrt.models.text.reply import Reply
 from jaxrt.models.text.sampling import Sampling
 from jaxrt.models.text.tokenizer import Tokenizer

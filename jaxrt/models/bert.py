@@ -69,4 +69,5 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
         q, k, v = (split_heads(layer(x), self.config.heads) for layer in (self.query, self.key, self.value))
         x = self.attention_norm(x + self.out(join_heads(jax.nn.dot_product_attention(q, k, v, mask=visible))))
-        return self.mlp_norm(x + self.down(ACTIVATIONS[self.config.activation](self.up(x))))
+        x = self.mlp_norm(x + self.down(ACTIVATIONS[self.config.activation](self.up(x))))
+        return x

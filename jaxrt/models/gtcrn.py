@@ -159,7 +159,7 @@ class GroupedRNN(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         halves = zip(self.groups, jnp.split(x, 2, axis=-1), strict=True)
         h = jnp.concatenate([gru(half, self.axis) for group, half in halves for gru in group], axis=-1)
-        return self.norm(jax.lax.collapse(self.mix(h), 2)).reshape(x.shape)
+        return jnp.reshape(self.norm(jax.lax.collapse(self.mix(h), 2)), x.shape)
 
 
 class GRU(nnx.Module):

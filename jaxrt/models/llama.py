@@ -108,10 +108,10 @@ class Attention(nnx.Module):
         return self.out(join_heads(jax.nn.dot_product_attention(q, k, v, mask=near, is_causal=True)))
 
 
-def _frequencies(config: LlamaConfig) -> np.ndarray:
+def _frequencies(config: LlamaConfig) -> jax.Array:
     """Radians per token, for each pair of a head's channels."""
     frequencies = config.rotary_base ** -(np.arange(0, config.head_width, 2) / config.head_width)
-    return (frequencies / np.asarray(config.rotary_stretch or 1.0)).astype(np.float32)
+    return jnp.asarray(np.float32(frequencies / np.asarray(config.rotary_stretch or 1.0)))
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Loads a published model, whichever of the reference models it is."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxrt.models.published.gguf import read_gguf
 from jaxrt.models.published.options import Options
 from jaxrt.models.resnet import ResNet, ResNetConfig
 
-_MODELS: dict[type, tuple[type[nnx.Module], names.Names]] = {
+_MODELS: dict[type, tuple[Callable[..., nnx.Module], names.Names]] = {
     LlamaConfig: (Llama, names.LLAMA),
     GPT2Config: (GPT2, names.GPT2),
     BertConfig: (Bert, names.BERT),

@@ -80,4 +80,5 @@ class ConvNorm(nnx.Module):
         self.norm = nnx.BatchNorm(outputs, use_running_average=True, momentum=0.9, epsilon=1e-5, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.norm(self.conv(x))
+        x = self.norm(self.conv(x))
+        return x

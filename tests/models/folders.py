@@ -88,7 +88,8 @@ def write_gguf(path, config, tensors, metadata=(), quantize=None):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(rope["rope_theta"])
     for key, value in dict(metadata).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     if rope["rope_type"] == "llama3":
         writer.add_tensor("rope_freqs.weight", _llama3_factors(rope, head_width))
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)

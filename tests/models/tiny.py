@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from jaxrt import models
+from jaxrt.models.published.fill import abstract
 
 LLAMA = models.LlamaConfig(
     vocabulary=64, width=32, depth=2, heads=4, key_heads=2, head_width=8, mlp_width=48, context=128
@@ -17,9 +18,9 @@ RESNET = models.ResNetConfig(depths=(1, 2), width=8, classes=5)
 
 
 def randomized(build, seed=0, dtype=jnp.float32):
-    """`build(rngs)`, filled from NumPy: Flax's initializers would compile a program for each shape."""
+    """`build(rngs=...)`, filled from NumPy: Flax's initializers would compile a program for each shape."""
     rng = np.random.default_rng(seed)
-    graph, state = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
+    graph, state = nnx.split(abstract(build))
     leaves = {}
     for path, leaf in nnx.to_flat_state(state):
         shape = leaf.get_value().shape

@@ -1,5 +1,6 @@
 """Turns the `config.json` of transformers or timm into a model's config. Defaults are theirs."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -47,11 +48,15 @@ _RESNETS = {
 
 def read_config(options: Options) -> Config:
     """Raises `CheckpointError` for a model, an option or a value that is not implemented."""
-    families = {family: partial(_llama, family) for family in ("llama", "mistral", "qwen2", "qwen3")}
+    readers: dict[str, Callable[[Options], Config]] = {
+        **{family: partial(_llama, family) for family in ("llama", "mistral", "qwen2", "qwen3")},
+        "gpt2": _gpt2,
+        "bert": _bert,
+    }
     if "architecture" in options.values and "model_type" not in options.values:
         config: Config = _resnet(options)
     else:
-        config = options.choice("model_type", {**families, "gpt2": _gpt2, "bert": _bert})(options)
+        config = options.choice("model_type", readers)(options)
         options.only("pruned_heads", {})
     options.finish(_HARMLESS)
     return config

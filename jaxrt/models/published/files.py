@@ -67,7 +67,7 @@ class ModelFiles:
         if not (self.folder / name).exists():
             return None
         with blame(self.folder / name):
-            path = inside(self.folder, name)
+            path: Path = inside(self.folder, name)
             check_header(path.stat().st_size)
             return path.read_text(encoding="utf-8-sig")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,6 @@ from flax import nnx
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import Checkpoint
 from jaxrt.models.published.names import Names
-from jaxrt.record import source_of, split
 from jaxrt.tensor import RawTensor
 from jaxrt.weights import load
 from jaxrt.weights.rules import TORCH_NAMES
@@ -22,19 +22,27 @@ M = TypeVar("M", bound=nnx.Module)
 
 def fill(build: Callable[..., M], checkpoint: Checkpoint, names: Names, param_dtype: Any = None) -> M:
     """`build(rngs=...)` with the checkpoint's values, in `param_dtype` or else each in its file's dtype."""
-    model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+    model = abstract(build)
     tensors = _renamed(checkpoint, names)
     if "head.weight" in tensors and "embed.weight" in tensors and not hasattr(model, "head"):
         _check_tied(tensors.pop("head.weight"), tensors["embed.weight"], checkpoint.source)
     elif "head.weight" in tensors and hasattr(model, "embed") and not hasattr(model, "head"):
         tensors["embed.weight"] = tensors.pop("head.weight")
-    record, build_like = split([("", model)])
-    leaves = {
-        name: jax.ShapeDtypeStruct(leaf.shape, param_dtype or _stored_dtype(tensors, name))
-        for name, leaf in record.leaves.items()
-    }
-    like = build_like(source_of(leaves))[0]
-    return load(checkpoint, like, prefix="", rename=lambda _: tensors, layout=names.layout)
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        dtype = param_dtype or _stored_dtype(tensors, ".".join(map(str, path)))
+        variable.set_value(jax.ShapeDtypeStruct(variable.get_value().shape, dtype))
+    return load(checkpoint, model, prefix="", rename=lambda _: tensors, layout=names.layout)
+
+
+def abstract(build: Callable[..., M]) -> M:
+    """`build(rngs=...)` with shapes for values."""
+
+    def with_one_key() -> M:
+        # Tracing the counter of a real `nnx.Rngs`, once for each leaf, takes longer than reading the weights.
+        key = jax.random.key(0)
+        return build(rngs=SimpleNamespace(params=lambda: key))
+
+    return nnx.eval_shape(with_one_key)
 
 
 def _renamed(checkpoint: Checkpoint, names: Names) -> dict[str, RawTensor]:

@@ -68,3 +68,6 @@ class Sampling:
         totals = weights.cumsum()
         draw = np.random.default_rng(None if self.seed is None else [self.seed, position]).random()
         return int(tokens[np.searchsorted(totals, draw * totals[-1], side="right")])
+
+
+GREEDY = Sampling()
