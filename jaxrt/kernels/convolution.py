@@ -1,6 +1,5 @@
 """Convolution and pooling in float32, on channels-last arrays with one to three spatial axes."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from jaxrt.kernels.loader import call
+from jaxrt.kernels.primitive import define, floats, with_lanes
 
 FAMILY = "convolution"
 PANEL = 16
@@ -55,41 +53,49 @@ def pack(kernel: Any, groups: int) -> Any:
     return grouped.reshape(len(grouped), groups, -1, PANEL).transpose(1, 2, 0, 3)
 
 
+def unpack(packed: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The kernel of that shape which `pack` was given."""
+    if packed.ndim == 2:
+        return packed.reshape(shape)
+    groups, _, rows, _ = packed.shape
+    return packed.transpose(2, 0, 1, 3).reshape(rows, groups, -1)[..., : shape[-1] // groups].reshape(shape)
+
+
 def convolve(
     x: jax.Array,
     packed: jax.Array,
+    scale: jax.Array,
     bias: jax.Array,
     residual: jax.Array | None = None,
     *,
     window: Sequence[Slide],
     bounds: tuple[float, float] = (-math.inf, math.inf),
 ) -> jax.Array:
-    """`clip(convolution + bias + residual, *bounds)` of `x [batch, *space, inputs]`.
+    """`clip(convolution * scale + bias + residual, *bounds)` of `x [batch, *space, inputs]`.
 
-    `bias` is `[outputs]`, and `residual` has the shape of the result.
+    `scale` and `bias` are `[outputs]`, and `residual` has the shape of the result.
     """
     depthwise = packed.ndim == 2
     if depthwise and (copies := len(bias) // x.shape[-1]) > 1:
         x = jnp.repeat(x, copies, axis=-1)
     work = _Work("depthwise" if depthwise else "convolve", tuple(window), len(bias), bounds)
-    result: jax.Array = _convolve_p.bind(
-        x, packed, bias, *(() if residual is None else (residual,)), work=work
-    )
+    residuals = () if residual is None else (residual,)
+    result: jax.Array = _window_p.bind(x, packed, scale, bias, *residuals, work=work)[0]
     return result
 
 
 def max_pool(x: jax.Array, window: Sequence[Slide]) -> jax.Array:
     """The largest value in each window of `x [batch, *space, channels]`. Padding holds minus infinity."""
-    result: jax.Array = _max_pool_p.bind(x, work=_Work("max_pool", tuple(window), x.shape[-1]))
+    result: jax.Array = _window_p.bind(x, work=_Work("max_pool", tuple(window), x.shape[-1]))[0]
     return result
 
 
-def _result(x: Any, *_: Any, work: _Work) -> jax.core.ShapedArray:
+def _shapes(x: Any, *_: Any, work: _Work) -> list[tuple[int, ...]]:
     space = (slide.outputs(size) for slide, size in zip(work.window, x.shape[1:-1], strict=True))
-    return jax.core.ShapedArray((x.shape[0], *space, work.channels), np.dtype(np.float32))
+    return [(x.shape[0], *space, work.channels)]
 
 
-def _run(x: jax.Array, *operands: jax.Array, work: _Work) -> jax.Array:
+def _run(x: jax.Array, *operands: jax.Array, work: _Work) -> list[jax.Array]:
     # The kernels take three spatial axes, and are fastest when those that do nothing come first.
     idle = (1, Slide())
     axes = [axis for axis in zip(x.shape[1:-1], work.window, strict=True) if axis != idle]
@@ -98,7 +104,7 @@ def _run(x: jax.Array, *operands: jax.Array, work: _Work) -> jax.Array:
     y: jax.Array = call(
         FAMILY,
         work.kernel,
-        jax.ShapeDtypeStruct((len(x), *map(Slide.outputs, window, sizes), work.channels), np.float32),
+        floats((len(x), *map(Slide.outputs, window, sizes), work.channels)),
         x.reshape(len(x), *sizes, x.shape[-1]),
         *operands,
         taps=taps,
@@ -109,39 +115,21 @@ def _run(x: jax.Array, *operands: jax.Array, work: _Work) -> jax.Array:
         low=np.float32(work.bounds[0]),
         high=np.float32(work.bounds[1]),
     )
-    return y.reshape(_result(x, work=work).shape)
+    return [y.reshape(*_shapes(x, work=work))]
 
 
-def _batched(
-    primitive: Primitive, operands: Sequence[Any], axes: Sequence[int | None], *, work: _Work
-) -> tuple[jax.Array, int]:
-    """Lanes that share their weights join the batch. Any others are run one by one."""
-    pairs = list(zip(operands, axes, strict=True))
-    lanes = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    if any(axis is not None for axis in axes[1:3]):
+def _batched(lanes: int, mapped: Sequence[bool], *operands: jax.Array, work: _Work) -> list[jax.Array]:
+    """Lanes that share their weights, scale and bias join the batch. Any others are run one by one."""
+    pairs = list(zip(operands, mapped, strict=True))
+    if any(mapped[1:4]):
 
         def run_lane(lane: jax.Array) -> Any:
-            own = (x if axis is None else lax.dynamic_index_in_dim(x, lane, axis, False) for x, axis in pairs)
-            return primitive.bind(*own, work=work)
+            return _window_p.bind(*(x[lane] if is_mapped else x for x, is_mapped in pairs), work=work)
 
-        return lax.map(run_lane, jnp.arange(lanes)), 0
-
-    def joined(x: jax.Array, axis: int | None) -> jax.Array:
-        x = jnp.broadcast_to(x, (lanes, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        return lax.collapse(x, 0, 2)
-
-    y = primitive.bind(joined(*pairs[0]), *operands[1:3], *(joined(*pair) for pair in pairs[3:]), work=work)
-    return y.reshape(lanes, len(y) // lanes, *y.shape[1:]), 0
+        return list(lax.map(run_lane, jnp.arange(lanes)))
+    x, *residuals = (lax.collapse(with_lanes(x, lanes, own), 0, 2) for x, own in (pairs[0], *pairs[4:]))
+    (y,) = _window_p.bind(x, *operands[1:4], *residuals, work=work)
+    return [y.reshape(lanes, len(y) // lanes, *y.shape[1:])]
 
 
-def _primitive(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.def_impl(_run)
-    primitive.def_abstract_eval(_result)
-    mlir.register_lowering(primitive, mlir.lower_fun(_run, multiple_results=False))
-    batching.primitive_batchers[primitive] = functools.partial(_batched, primitive)
-    return primitive
-
-
-_convolve_p = _primitive("native_convolution")
-_max_pool_p = _primitive("native_max_pool")
+_window_p = define("native_window", _shapes, _run, _batched)

@@ -1,7 +1,62 @@
 """Recognises what a model does to a convolution's result, channel by channel."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
 from jaxrt.graph import Operation, Value
 from jaxrt.optimize.editor import Editor
+
+_STEPS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_SCALING = ("mul", "div")
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`result` is some value `* scale + shift`. Both are weights with one number for each channel."""
+
+    result: Value
+    scale: Value
+    shift: Value
+
+
+def find_affine(editor: Editor, value: Value, axis: int) -> Affine | None:
+    """Joins the steps after a float32 `value` that scale and shift its channels by what the weights fix.
+
+    A bias and a batch normalization in inference are four such steps. `None` if no step scales.
+    """
+    steps: list[tuple[str, Value]] = []
+    while step := editor.only_reader(value, *_STEPS):
+        other = other_operand(step, value)
+        vector = other and per_channel(editor, other, axis)
+        if vector is None or not editor.is_static(vector):
+            break
+        steps.append((step.kind, vector))
+        (value,) = step.outputs
+    scalings = [(kind, vector) for kind, vector in steps if kind in _SCALING]
+    if not scalings:
+        return None
+    channels = value.shape[axis]
+    return Affine(value, _outcome(editor, 1, channels, scalings), _outcome(editor, 0, channels, steps))
+
+
+def _outcome(editor: Editor, start: int, channels: int, steps: Sequence[tuple[str, Value]]) -> Value:
+    """The weight that results from applying the steps to `start`."""
+    kinds, vectors = zip(*steps, strict=True)
+
+    # In NumPy, as JAX would first compile each step for each shape, and has no float64 by default.
+    def apply(*vectors: Any) -> np.ndarray:
+        total = np.full(channels, start, np.float64)
+        with np.errstate(all="ignore"):
+            for kind, vector in zip(kinds, vectors, strict=True):
+                total = _STEPS[kind](total, np.asarray(vector).reshape(-1))
+            return total.astype(np.float32)
+
+    like = jax.ShapeDtypeStruct((channels,), np.float32)
+    return editor.derive(f"{start}x{channels}.{'.'.join(kinds)}", apply, *vectors, like=like)
 
 
 def other_operand(operation: Operation, value: Value) -> Value | None:

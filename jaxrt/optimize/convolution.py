@@ -1,4 +1,4 @@
-"""Gives large convolutions to the native kernel, with the bias, residual and clamp that follow them."""
+"""Gives large convolutions to the native kernel, with the norm, residual and clamp that follow them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxrt import kernels
 from jaxrt.graph import Operation, Value, struct
-from jaxrt.kernels.convolution import FAMILY, MAX_AXES, Slide, convolve, pack
-from jaxrt.optimize.channels import other_operand, per_channel
+from jaxrt.kernels.convolution import FAMILY, MAX_AXES, PANEL, Slide, convolve, pack, unpack
+from jaxrt.optimize.channels import find_affine, other_operand, per_channel
 from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.patterns import scalar
 
 _LEAST_WORK = 200_000
 """The multiply-adds below which a convolution is better run with the small operations around it."""
@@ -20,12 +21,16 @@ _LEAST_WORK = 200_000
 _LEAST_GROUPED_WORK = 20_000
 """The same with groups, which XLA runs tens of times more slowly."""
 
+_LEAST_REUSE = 128
+"""The output positions that it takes to repay the packing of a kernel that is not a weight."""
+
 
 @dataclass(frozen=True)
 class _Tail:
     """The operations after a convolution that its kernel does too. `result` is the last one's."""
 
     result: Value
+    scale: Value | None = None
     bias: Value | None = None
     residual: Value | None = None
     low: float = -math.inf
@@ -44,19 +49,33 @@ def native_convolutions(editor: Editor) -> None:
 
 
 def _gains(editor: Editor, convolution: Operation) -> bool:
+    """Whether the kernel can run a convolution, and does so faster than XLA."""
     (x, kernel), (y,), params = convolution.inputs, convolution.outputs, convolution.params
     if any(value.dtype != np.float32 or value.size == 0 for value in (x, kernel, y)):
         return False
     if editor.is_static(y) or params["batch_group_count"] != 1 or not 1 <= x.ndim - 2 <= MAX_AXES:
         return False
-    pixels = y.size // y.shape[params["dimension_numbers"].out_spec[1]] * (editor.target.lanes or 1)
-    return pixels * kernel.size >= (_LEAST_GROUPED_WORK if params["feature_group_count"] > 1 else _LEAST_WORK)
+    _, kernel_axes, y_axes = params["dimension_numbers"]
+    outputs, inputs, *taps = (kernel.shape[axis] for axis in kernel_axes)
+    work = y.size // outputs * kernel.size * (editor.target.lanes or 1)
+    if params["feature_group_count"] > 1:
+        return work >= _LEAST_GROUPED_WORK
+    window, places = math.prod(taps), math.prod(y.shape[axis] for axis in y_axes[2:])
+    # XLA skips the zeros of a transposed convolution, and the kernel would multiply them.
+    transposed = max(params["lhs_dilation"]) > 1
+    # The kernel's vectors lie along the output channels, and XLA's can lie along the input's.
+    narrow = outputs <= PANEL // 2 and (inputs >= 2 * PANEL or window == 1)
+    # Packing at each turn costs more than it gains if the kernel is as large as the data, as in a gradient.
+    packs_too_much = not editor.is_static(kernel) and (window > places or y.size < _LEAST_REUSE * outputs)
+    return work >= _LEAST_WORK and not (transposed or narrow or packs_too_much)
 
 
 def _tail(editor: Editor, convolution: Operation, taken: set[Operation]) -> _Tail:
     """Follows the result for as long as the kernel can. A sum of two convolutions is `taken` by the first."""
     axis = convolution.params["dimension_numbers"].out_spec[1]
-    tail = _Tail(convolution.outputs[0])
+    # The scale is not folded into the kernel, so the plan can restore that and need not keep it.
+    affine = find_affine(editor, convolution.outputs[0], axis)
+    tail = _Tail(affine.result, affine.scale, affine.shift) if affine else _Tail(convolution.outputs[0])
     while (step := editor.only_reader(tail.result, "add", "add_any", "max", "min")) and step not in taken:
         other = other_operand(step, tail.result)
         longer = other and _extended(editor, tail, step.kind, other, axis)
@@ -69,7 +88,7 @@ def _tail(editor: Editor, convolution: Operation, taken: set[Operation]) -> _Tai
 
 def _extended(editor: Editor, tail: _Tail, kind: str, other: Value, axis: int) -> _Tail | None:
     if kind in ("max", "min"):
-        bound = _number(editor, other)
+        bound = scalar(editor, other)
         if bound is None or not tail.low <= bound <= tail.high:
             return None
         return replace(tail, low=bound) if kind == "max" else replace(tail, high=bound)
@@ -80,32 +99,26 @@ def _extended(editor: Editor, tail: _Tail, kind: str, other: Value, axis: int) -
     return replace(tail, residual=other) if other.shape == tail.result.shape else None
 
 
-def _number(editor: Editor, value: Value) -> float | None:
-    """The number that a value holds whatever the weights are, if it is one."""
-    while source := editor.producer(value, "broadcast_in_dim", "convert_element_type"):
-        if value.dtype != np.float32:
-            return None
-        value = source.inputs[0]
-    return None if value.constant is None or value.size != 1 else np.float32(value.constant).item()
-
-
 def _replace(editor: Editor, convolution: Operation, tail: _Tail) -> None:
     (x, kernel), params = convolution.inputs, convolution.params
     x_axes, (outputs, inputs, *taps), y_axes = params["dimension_numbers"]
-    groups, channels, order = params["feature_group_count"], kernel.shape[outputs], (*taps, inputs, outputs)
+    groups, order = params["feature_group_count"], (*taps, inputs, outputs)
+    shape = tuple(kernel.shape[axis] for axis in order)
     moves = (params[name] for name in ("window_strides", "padding", "rhs_dilation", "lhs_dilation"))
-    window = tuple(map(Slide, (kernel.shape[axis] for axis in taps), *moves))
+    window = tuple(map(Slide, shape[:-2], *moves))
+    extras = {name: value for name in ("scale", "bias", "residual") if (value := getattr(tail, name))}
 
     def packed(kernel: Any) -> Any:
         return pack(kernel.transpose(order), groups)
 
-    def run(x: jax.Array, kernel: jax.Array, *extras: jax.Array) -> jax.Array:
-        bias = extras[0].reshape(-1) if tail.bias else np.float32(0)
+    def run(x: jax.Array, kernel: jax.Array, *arrays: jax.Array) -> jax.Array:
+        given = dict(zip(extras, arrays, strict=True))
         y = convolve(
             x.transpose(_channels_last(x_axes)),
             kernel if ahead else packed(kernel),
-            jnp.broadcast_to(bias, channels),
-            extras[-1].transpose(_channels_last(y_axes)) if tail.residual else None,
+            jnp.broadcast_to(given.get("scale", np.float32(1)), shape[-1]),
+            jnp.broadcast_to(given.get("bias", np.float32(0)).reshape(-1), shape[-1]),
+            given["residual"].transpose(_channels_last(y_axes)) if tail.residual else None,
             window=window,
             bounds=(tail.low, tail.high),
         )
@@ -113,9 +126,14 @@ def _replace(editor: Editor, convolution: Operation, tail: _Tail) -> None:
         return y.transpose(np.argsort(_channels_last(y_axes)))
 
     if ahead := editor.is_static(kernel):
-        like = jax.eval_shape(packed, struct(kernel))
-        kernel = editor.derive(f"panels{order}/{groups}", lambda w: packed(np.asarray(w)), kernel, like=like)
-    editor.replace(tail.result, run, x, kernel, *filter(None, (tail.bias, tail.residual)))
+        kernel = editor.derive(
+            f"panels{order}/{groups}",
+            lambda kernel: packed(np.asarray(kernel)),
+            kernel,
+            like=jax.eval_shape(packed, struct(kernel)),
+            restore=lambda panels: unpack(np.asarray(panels), shape).transpose(np.argsort(order)),
+        )
+    editor.replace(tail.result, run, x, kernel, *extras.values())
 
 
 def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrt import kernels
-from jaxrt.kernels.convolution import Slide, convolve, max_pool, pack
+from jaxrt.kernels.convolution import Slide, convolve, max_pool, pack, unpack
 
 pytestmark = pytest.mark.usefixtures("instructions")
 
@@ -28,20 +28,23 @@ def by_xla(x, kernel, window, groups=1):
 
 
 def natively(x, kernel, window, groups=1):
-    bias = np.zeros(kernel.shape[-1], np.float32)
-    return np.asarray(jax.jit(lambda *a: convolve(*a, window=window))(x, pack(kernel, groups), bias))
+    ones = np.ones(kernel.shape[-1], np.float32)
+    run = jax.jit(lambda *operands: convolve(*operands, window=window))
+    return np.asarray(run(x, pack(kernel, groups), ones, 0 * ones))
 
 
 def check(shape, outputs, window, groups=1):
-    """Compares a convolution, its bias, residual and clamp included, with XLA's."""
+    """Compares a convolution, its scale, bias, residual and clamp included, with XLA's."""
     taps = [slide.taps for slide in window]
-    x, kernel, bias = noise(*shape), noise(*taps, shape[-1] // groups, outputs), noise(outputs)
+    x, kernel = noise(*shape), noise(*taps, shape[-1] // groups, outputs)
+    scale, bias = noise(2, outputs)
     kernel /= np.sqrt(kernel.size / outputs)
     sums = np.asarray(by_xla(x, kernel, tuple(window), groups))
     residual = noise(*sums.shape, seed=1)
     run = jax.jit(lambda *operands: convolve(*operands, window=window, bounds=(-2.5, 3.0)))
-    got = run(x, pack(kernel, groups), bias, residual)
-    assert_allclose(got, np.clip(sums + bias + residual, -2.5, 3.0), atol=2e-5, strict=True)
+    got = run(x, pack(kernel, groups), scale, bias, residual)
+    assert_allclose(got, np.clip(sums * scale + bias + residual, -2.5, 3.0), atol=2e-5, strict=True)
+    assert_array_equal(unpack(pack(kernel, groups), kernel.shape), kernel, strict=True)
 
 
 CASES = {
@@ -124,8 +127,9 @@ def test_nan_and_infinity_reach_the_outputs_that_they_reach_in_xla(window, group
 
 def test_the_clamp_keeps_nan():
     x = np.float32([np.nan, np.inf, -np.inf, 2]).reshape(1, 4, 1)
-    kernel, bias = pack(np.ones((1, 1, 1), np.float32), 1), np.ones(1, np.float32)
-    assert_array_equal(convolve(x, kernel, bias, window=[Slide()], bounds=(0, 6)).ravel(), [np.nan, 6, 0, 3])
+    kernel, one = pack(np.ones((1, 1, 1), np.float32), 1), np.ones(1, np.float32)
+    y = convolve(x, kernel, one, one, window=[Slide()], bounds=(0, 6))
+    assert_array_equal(y.ravel(), [np.nan, 6, 0, 3])
 
 
 @pytest.mark.parametrize(
@@ -145,10 +149,16 @@ def test_max_pool_equals_xla(shape, window):
 
 
 @pytest.mark.parametrize(
-    "axes", [(0, None, None, 0), (2, None, None, None), (None, None, None, 1), (0, 0, 1, None)]
+    "axes",
+    [
+        (0, None, None, None, 0),
+        (2, None, None, None, None),
+        (None, None, None, None, 1),
+        (0, 0, None, 1, None),
+    ],
 )
 def test_lanes_equal_separate_calls(axes):
-    shapes = (2, 5, 6, 7), (1, 1, 63, 16), (9,), (2, 5, 6, 9)
+    shapes = (2, 5, 6, 7), (1, 1, 63, 16), (9,), (9,), (2, 5, 6, 9)
     lanes = [
         [noise(*x, seed=0 if a is None else i) for x, a in zip(shapes, axes, strict=True)] for i in range(3)
     ]
@@ -164,7 +174,7 @@ def test_an_empty_result_is_no_error():
 
 def call_raw(kernel="convolve", y=(1, 1, 4, 4, 5), dtype=np.float32, **changes):
     """Calls a kernel with arguments that fit, but for `changes`."""
-    shapes = {"x": (1, 1, 4, 4, 3), "weights": (1, 1, 27, 16), "bias": (5,), "residual": y}
+    shapes = {"x": (1, 1, 4, 4, 3), "weights": (1, 1, 27, 16), "scale": (5,), "bias": (5,), "residual": y}
     operands = [np.ones(changes.pop(name, shape), dtype) for name, shape in shapes.items()]
     ones = [1, 1, 1]
     moves = {"taps": [1, 3, 3], "strides": ones, "dilation": ones, "spread": ones, "padding": [0, 1, 1]}
@@ -182,11 +192,12 @@ def call_raw(kernel="convolve", y=(1, 1, 4, 4, 5), dtype=np.float32, **changes):
         ({"x": (2, 1, 4, 4, 3)}, "batch size"),
         ({"weights": (1, 1, 26, 16)}, "weights do not fit"),
         ({"weights": (2, 1, 27, 16)}, "groups do not divide"),
+        ({"scale": (6,)}, "one value for each output channel"),
         ({"bias": (4,)}, "one value for each output channel"),
         ({"residual": (5,)}, "residual and the output differ"),
         ({"taps": [3, 3]}, "too short"),
         ({"spread": [1, 0, 1]}, "out of range"),
-        ({"kernel": "depthwise"}, "weights do not fit"),
+        ({"kernel": "depthwise", "x": (1, 1, 4, 4, 5)}, "weights do not fit"),
         ({"kernel": "max_pool"}, "differ in channels"),
     ],
 )

@@ -1,137 +1,85 @@
 // Any convolution, as a product of patches and weights. Patches are gathered a cache's worth at a time.
 #pragma once
 
-#include <vector>
+#include <numeric>
 
-#include "convolution/problem.h"
+#include "convolution/patches.h"
 
 namespace jaxrt {
 
 class Direct {
  public:
-  static constexpr int kMostPixels = 96;
+  // With these limits, a task's patches and sums stay in the second cache.
+  static constexpr int kMostPixels = 96, kMostStrips = 512 / kStrip;
 
-  explicit Direct(const Convolution& conv) : conv_(conv) {
-    const Axis* axes = conv.window.axes;
-    const int64_t count = ceil_div(conv.depth, kMostDepth);
-    const int64_t size = round_up(ceil_div(conv.depth, count), kPanel);
-    for (int64_t begin = 0; begin < conv.depth; begin += size) {
-      Chunk chunk{{begin, std::min(begin + size, conv.depth)}, {}, {}};
-      for (int64_t row = begin; row < chunk.rows.end;) {
-        const int64_t tap = row / conv.inputs, channel = row % conv.inputs, line = tap / axes[2].taps;
-        const Run run{row - begin, channel, std::min(conv.inputs - channel, chunk.rows.end - row)};
-        const Tap next{run, {line / axes[1].taps, line % axes[1].taps, tap % axes[2].taps}};
-        chunk.taps.push_back(next);
-        const int64_t from = channel + conv.channels * conv.window.input(0, next.at[0] * axes[0].dilation,
-                                                                         next.at[1] * axes[1].dilation,
-                                                                         next.at[2] * axes[2].dilation);
-        if (!chunk.runs.empty() && chunk.runs.back().from + chunk.runs.back().count == from) {
-          chunk.runs.back().count += run.count;
-        } else {
-          chunk.runs.push_back({run.to, from, run.count});
-        }
-        row += run.count;
-      }
-      chunks_.push_back(std::move(chunk));
-    }
-  }
+  explicit Direct(const Convolution& conv) : conv_(conv), patches_(conv) {}
 
   void run(const Call& call) const {
-    const int64_t pixels = conv_.window.pixels(), strips = conv_.strips();
-    const int64_t threads = threads_for(call, pixels * conv_.depth * strips * kStrip * conv_.groups);
-    const Grid grid = Grid::choose(pixels, kMostPixels, strips, kMostStrips, ceil_div(threads, conv_.groups));
-    call.parallel(grid.tasks() * conv_.groups, [&](int64_t i) {
-      const int64_t task = i / conv_.groups;
-      const Range rows = grid.rows(pixels, task);
-      Pixel list[kMostPixels], pixel = conv_.window.pixel(rows.begin);
-      for (int64_t p = 0; p < rows.size(); ++p, conv_.window.advance(pixel)) list[p] = pixel;
-      compute(list, rows.size(), i % conv_.groups, grid.strips(strips, task));
+    const int64_t pixels = conv_.window.pixels(), strips = conv_.strips(), groups = conv_.groups;
+    const int64_t threads = threads_for(call, pixels * conv_.depth * strips * kStrip * groups);
+    const Grid grid = Grid::choose(pixels, kMostPixels, strips, kMostStrips, threads / std::gcd(threads, groups));
+    call.parallel(grid.tasks() * groups, [&](int64_t i) {
+      const Range own = grid.rows(pixels, i / groups);
+      compute({&own, 1}, i % groups, grid.strips(strips, i / groups));
     });
   }
 
-  // Writes some strips of a group, for at most kMostPixels pixels.
-  void compute(const Pixel* pixels, int count, int64_t group, Range strips) const {
-    static thread_local Scratch scratch;
-    const bool one_chunk = chunks_.size() == 1;
-    float* patches = scratch.get<float>(count * (kStride + (one_chunk ? 1 : strips.size()) * kStrip));
+  // Writes some strips of a group, for ranges of at most kMostPixels pixels in all.
+  void compute(Span<Range> ranges, int64_t group, Range strips) const {
     const float* x = conv_.x + group * conv_.inputs;
-    const float* corners[kMostPixels];
-    for (int p = 0; p < count; ++p) corners[p] = corner(x, pixels[p]);
+    Patches::Segment segments[kMostPixels], *end = segments;
+    int64_t pixels[kMostPixels], count = 0;
+    for (const Range range : ranges) {
+      end = patches_.split(x, range, end);
+      for (int64_t pixel = range.begin; pixel < range.end; ++pixel) pixels[count++] = pixel;
+    }
 
-    for (const Chunk& chunk : chunks_) {
-      const bool first = &chunk == &chunks_.front(), last = &chunk == &chunks_.back();
-      for (int p = 0; p < count; ++p) gather(chunk, x, pixels[p], corners[p], patches + p * kStride);
+    static thread_local Scratch scratch;
+    const int64_t last = patches_.chunks() - 1;
+    // With one chunk a strip is written at once, and the next can use its room.
+    const int64_t sum_stride = last == 0 ? 0 : count * kStrip;
+    float* rows = scratch.get<float>(count * (kStride + kStrip) + (strips.size() - 1) * sum_stride);
+
+    for (int64_t chunk = 0; chunk <= last; ++chunk) {
+      float* row = rows;
+      for (const Patches::Segment* segment = segments; segment != end; row += segment++->count * kStride) {
+        patches_.gather(chunk, x, *segment, row);
+      }
       for (int64_t s = strips.begin; s < strips.end; ++s) {
-        float* sums = patches + count * (kStride + (one_chunk ? 0 : s - strips.begin) * kStrip);
-        const Strip next = s + 1 < strips.end ? conv_.strip(group, s + 1, chunk.rows)
-                                              : conv_.strip(group, strips.begin, (&chunk + !last)->rows);
-        multiply<kStride>(patches, count, conv_.strip(group, s, chunk.rows), sums, !first, next, [&](int p, int n) {
-          if (last) write(pixels + p, n, group, s, sums + p * kStrip);
+        float* sums = rows + count * kStride + (s - strips.begin) * sum_stride;
+        const Strip strip = conv_.strip(group, s, patches_.rows(chunk));
+        const Strip next = s + 1 < strips.end
+                               ? conv_.strip(group, s + 1, patches_.rows(chunk))
+                               : conv_.strip(group, strips.begin, patches_.rows(chunk < last ? chunk + 1 : 0));
+        multiply<kStride>(rows, count, strip, sums, chunk > 0, next, [&](int first, int size) {
+          if (chunk == last) write(pixels + first, size, group, s, sums + first * kStrip);
         });
       }
     }
   }
 
  private:
-  // A chunk of a strip stays in the first cache, and a task's patches and sums in the second.
-  static constexpr int kMostDepth = 160, kMostStrips = 512 / kStrip;
-  static constexpr int kStride = kMostDepth + kPanel;  // With room for a last, whole vector.
+  static constexpr int kStride = Patches::kStride;
 
-  struct Run {
-    int64_t to, from, count;
-  };
-
-  struct Tap {
-    Run channels;
-    int64_t at[kAxes];
-  };
-
-  // Some rows of the weights, and the same part of a patch in two forms: tap by tap, and, for a
-  // window that reads no padding, as the fewest copies counted from its corner.
-  struct Chunk {
-    Range rows;
-    std::vector<Tap> taps;
-    std::vector<Run> runs;
-  };
-
-  // Where a pixel's window starts, or null if it reads padding.
-  const float* corner(const float* x, const Pixel& pixel) const {
-    for (int a = 0; a < kAxes; ++a) {
-      if (!conv_.window.axes[a].reads_no_padding(pixel.at[a])) return nullptr;
-    }
-    return x + conv_.window.source(pixel, {0, 0, 0}) * conv_.channels;
-  }
-
-  JAXRT_INLINE static void copy(const float* from, Run run, float* patch) {
-    for (int64_t i = 0; i < run.count; i += kLanes) {
-      store(patch + run.to + i, from ? load(from + run.from + i, run.count - i) : Vec{});
-    }
-  }
-
-  JAXRT_INLINE void gather(const Chunk& chunk, const float* x, const Pixel& pixel, const float* corner,
-                           float* patch) const {
-    if (corner) {
-      for (const Run& run : chunk.runs) copy(corner, run, patch);
-      return;
-    }
-    for (const Tap& tap : chunk.taps) {
-      const int64_t source = conv_.window.source(pixel, tap.at);
-      copy(source < 0 ? nullptr : x + source * conv_.channels, tap.channels, patch);
-    }
-  }
-
-  void write(const Pixel* pixels, int count, int64_t group, int64_t strip, const float* sums) const {
+  void write(const int64_t* pixels, int count, int64_t group, int64_t strip, const float* sums) const {
     const Output output = conv_.output;  // A copy, which no store can alias.
     const int64_t channel = group * conv_.outputs + strip * kStrip;
-    const int64_t width = std::min<int64_t>(kStrip, conv_.outputs - strip * kStrip);
-    for (int p = 0; p < count; ++p) {
-      const int64_t index = pixels[p].index;
-      for (int c = 0; c < width; c += kLanes) output.write(index, channel + c, load(sums + p * kStrip + c), width - c);
-    }
+    const auto write_width = [&](int64_t width) __attribute__((always_inline)) {
+      for (int p = 0; p < count; ++p) {
+        const int64_t pixel = pixels[p];
+        JAXRT_UNROLL for (int c = 0; c < kStrip; c += kLanes) {
+          if (c >= width) break;
+          if (c % kPanel == 0) output.prefetch(pixel + count, channel + c);
+          output.write(pixel, channel + c, load(sums + p * kStrip + c), width - c);
+        }
+      }
+    };
+    const int64_t left = conv_.outputs - strip * kStrip;
+    left >= kStrip ? write_width(kStrip) : write_width(left);
   }
 
   const Convolution& conv_;
-  std::vector<Chunk> chunks_;
+  const Patches patches_;
 };
 
 }  // namespace jaxrt

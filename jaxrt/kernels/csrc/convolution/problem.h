@@ -7,15 +7,6 @@
 
 namespace jaxrt {
 
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-};
-
-// One of `parts` nearly equal parts of [0, total).
-inline Range part(int64_t total, int64_t parts, int64_t i) { return {total * i / parts, total * (i + 1) / parts}; }
-
 // The weights are [groups, panels, taps * inputs, kPanel].
 struct Convolution {
   Window window;

@@ -7,6 +7,16 @@ namespace jaxrt {
 
 inline constexpr int kAxes = 3;
 
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  bool holds(int64_t i) const { return begin <= i && i < end; }
+};
+
+// One of `parts` nearly equal parts of [0, total).
+inline Range part(int64_t total, int64_t parts, int64_t i) { return {total * i / parts, total * (i + 1) / parts}; }
+
 // One spatial axis, in the terms of `lax.conv_general_dilated`. `spread` is the input's dilation.
 struct Axis {
   int64_t inputs, outputs, taps, stride, dilation, spread, padding;
@@ -18,9 +28,11 @@ struct Axis {
     return 0 <= at && at < inputs ? at : -1;
   }
 
-  bool reads_no_padding(int64_t output) const {
-    const int64_t first = output * stride - padding;
-    return spread == 1 && first >= 0 && first + (taps - 1) * dilation < inputs;
+  // The outputs that read no padding.
+  Range interior() const {
+    const int64_t starts = inputs + padding - (taps - 1) * dilation;
+    if (spread != 1 || starts <= 0) return {0, 0};
+    return {ceil_div(std::max<int64_t>(padding, 0), stride), ceil_div(starts, stride)};
   }
 };
 
@@ -61,8 +73,10 @@ struct Window {
     return pixel;
   }
 
-  void advance(Pixel& pixel) const {
-    ++pixel.index;
+  // Moves on by `count` pixels, at most to the start of the next row.
+  void advance(Pixel& pixel, int64_t count) const {
+    pixel.index += count;
+    pixel.at[2] += count - 1;
     for (int a = kAxes - 1; a >= 0; --a) {
       if (++pixel.at[a] < axes[a].outputs) return;
       pixel.at[a] = 0;
@@ -75,10 +89,9 @@ struct Window {
     return (d | h | w) < 0 ? -1 : ((image * axes[0].inputs + d) * axes[1].inputs + h) * axes[2].inputs + w;
   }
 
-  // The input position that a tap of a pixel reads, or -1 for padding.
-  int64_t source(const Pixel& pixel, const int64_t (&tap)[kAxes]) const {
-    return input(pixel.image, axes[0].source(pixel.at[0], tap[0]), axes[1].source(pixel.at[1], tap[1]),
-                 axes[2].source(pixel.at[2], tap[2]));
+  // Where the row of the input starts that a pixel's taps (d, h, ...) read, or -1 for padding.
+  int64_t row(const Pixel& pixel, int64_t d, int64_t h) const {
+    return input(pixel.image, axes[0].source(pixel.at[0], d), axes[1].source(pixel.at[1], h), 0);
   }
 
  private:

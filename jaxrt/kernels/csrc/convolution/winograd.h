@@ -202,16 +202,16 @@ class Task {
   }
 
   void compute_directly(const Tile* tiles, int count, Range strips) const {
-    Pixel pixels[Direct::kMostPixels];
-    int size = 0;
-    for (const Tile* tile = tiles; tile != tiles + count; ++tile) {
-      for (int i = 0; i < tile->height; ++i) {
-        Pixel pixel = conv_.window.pixel(tile->corner.index + i * conv_.window.axes[2].outputs);
-        for (int j = 0; j < tile->width; ++j, conv_.window.advance(pixel)) pixels[size++] = pixel;
+    constexpr int kAtOnce = Direct::kMostPixels / (kTile * kTile);
+    for (int first = 0; first < count; first += kAtOnce) {
+      Range lines[kAtOnce * kTile], *end = lines;
+      for (const Tile* tile = tiles + first; tile != tiles + std::min(count, first + kAtOnce); ++tile) {
+        for (int i = 0; i < tile->height; ++i) {
+          const int64_t begin = tile->corner.index + i * conv_.window.axes[2].outputs;
+          *end++ = {begin, begin + tile->width};
+        }
       }
-      if (tile + 1 == tiles + count || size + kTile * kTile > Direct::kMostPixels) {
-        direct_.compute(pixels, std::exchange(size, 0), 0, strips);
-      }
+      direct_.compute({lines, end - lines}, 0, strips);
     }
   }
 

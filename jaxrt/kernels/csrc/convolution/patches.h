@@ -1,0 +1,124 @@
+// Copies the inputs that some pixels read into rows, in the order of the rows of the weights.
+#pragma once
+
+#include <vector>
+
+#include "convolution/problem.h"
+
+namespace jaxrt {
+
+// Cuts a patch into chunks, each short enough for a strip of its weights to stay in the first cache.
+class Patches {
+ public:
+  static constexpr int kMostDepth = 160;
+  static constexpr int kStride = kMostDepth + kPanel;  // With room for a last, whole vector.
+
+  // Neighbours in a row of the output. If none reads padding, `corner` is where the first window starts.
+  struct Segment {
+    Pixel first;
+    int64_t count;
+    const float* corner;
+  };
+
+  explicit Patches(const Convolution& conv) : conv_(conv), window_(conv.window) {
+    for (int a = 0; a < kAxes; ++a) interior_[a] = window_.axes[a].interior();
+    const int64_t size = round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth)), kPanel);
+    for (int64_t begin = 0; begin < conv.depth; begin += size) {
+      chunks_.push_back(describe({begin, std::min(begin + size, conv.depth)}));
+    }
+  }
+
+  int64_t chunks() const { return chunks_.size(); }
+  Range rows(int64_t chunk) const { return chunks_[chunk].rows; }
+
+  // Writes the segments of a range of pixels from `to` on, and returns their end.
+  Segment* split(const float* x, Range pixels, Segment* to) const {
+    const Axis& columns = window_.axes[2];
+    const Range inner = interior_[2];
+    for (Pixel pixel = window_.pixel(pixels.begin); pixel.index < pixels.end;) {
+      const int64_t at = pixel.at[2];
+      const bool inner_row = interior_[0].holds(pixel.at[0]) && interior_[1].holds(pixel.at[1]);
+      const bool inside = inner_row && inner.holds(at);
+      const int64_t end = inside ? inner.end : inner_row && at < inner.begin ? inner.begin : columns.outputs;
+      const int64_t count = std::min(std::min(end, columns.outputs) - at, pixels.end - pixel.index);
+      const float* corner = inside ? x + (window_.row(pixel, 0, 0) + columns.source(at, 0)) * conv_.channels : nullptr;
+      *to++ = {pixel, count, corner};
+      window_.advance(pixel, count);
+    }
+    return to;
+  }
+
+  // Fills one row, kStride from the last, for each pixel of a segment.
+  void gather(int64_t chunk, const float* x, const Segment& segment, float* rows) const {
+    const Axis columns = window_.axes[2];
+    const int64_t channels = conv_.channels, count = segment.count;
+    if (const float* corner = segment.corner) {
+      for (const Run run : chunks_[chunk].runs) {
+        copy(run, count, rows, [=](int64_t p) { return corner + p * columns.stride * channels; });
+      }
+      return;
+    }
+    for (const Tap& tap : chunks_[chunk].taps) {
+      const int64_t row = window_.row(segment.first, tap.at[0], tap.at[1]), first = segment.first.at[2], w = tap.at[2];
+      copy(tap.channels, count, rows, [=](int64_t p) {
+        const int64_t column = columns.source(first + p, w);
+        return (row | column) < 0 ? nullptr : x + (row + column) * channels;
+      });
+    }
+  }
+
+ private:
+  struct Run {
+    int64_t to, from, count;
+  };
+
+  struct Tap {
+    Run channels;
+    int64_t at[kAxes];
+  };
+
+  // Some rows of the weights, and that part of a patch in two forms: tap by tap, and, for a window
+  // that reads no padding, as the fewest copies counted from its corner.
+  struct Chunk {
+    Range rows;
+    std::vector<Tap> taps;
+    std::vector<Run> runs;
+  };
+
+  Chunk describe(Range rows) const {
+    const Axis* axes = window_.axes;
+    Chunk chunk{rows, {}, {}};
+    for (int64_t row = rows.begin; row < rows.end; row += chunk.taps.back().channels.count) {
+      const int64_t tap = row / conv_.inputs, channel = row % conv_.inputs;
+      const int64_t d = tap / axes[2].taps / axes[1].taps, h = tap / axes[2].taps % axes[1].taps, w = tap % axes[2].taps;
+      Run run{row - rows.begin, channel, std::min(conv_.inputs - channel, rows.end - row)};
+      chunk.taps.push_back({run, {d, h, w}});
+      run.from += conv_.channels * window_.input(0, d * axes[0].dilation, h * axes[1].dilation, w * axes[2].dilation);
+      if (!chunk.runs.empty() && chunk.runs.back().from + chunk.runs.back().count == run.from) {
+        chunk.runs.back().count += run.count;
+      } else {
+        chunk.runs.push_back(run);
+      }
+    }
+    return chunk;
+  }
+
+  // Copies a run from source(p) to each row p. A null source is padding. Whole vectors are stored,
+  // so what follows the run in a row must be written after it.
+  template <class Source> JAXRT_INLINE static void copy(const Run run, int64_t count, float* rows, Source source) {
+    const int64_t whole = (run.count - 1) / kLanes * kLanes, rest = run.count - whole;
+    for (int64_t p = 0; p < count; ++p) {
+      float* to = rows + p * kStride + run.to;
+      const float* from = source(p);
+      for (int64_t i = 0; i < whole; i += kLanes) store(to + i, from ? load(from + run.from + i) : Vec{});
+      store(to + whole, from ? load(from + run.from + whole, rest) : Vec{});
+    }
+  }
+
+  const Convolution& conv_;
+  const Window& window_;
+  Range interior_[kAxes];
+  std::vector<Chunk> chunks_;
+};
+
+}  // namespace jaxrt
