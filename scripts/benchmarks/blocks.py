@@ -1,6 +1,7 @@
 """Many small stateful blocks, where the cost of a turn is nearly all overhead."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,14 @@ import jaxrt
 from . import files, memory, plain_jax
 from .harness import Options, agree, race
 from .results import Result
+from .weights import layer_options
 
 WIDTH = 16
 
 
 class Block(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        self.linear = nnx.Linear(WIDTH, WIDTH, bias_init=nnx.initializers.normal(0.1), rngs=rngs)
+    def __init__(self, **options: Any) -> None:
+        self.linear = nnx.Linear(WIDTH, WIDTH, **options)
         self.last = nnx.Cache(jnp.zeros((1, WIDTH)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -27,8 +29,8 @@ class Block(nnx.Module):
 
 
 def build() -> nnx.Sequential:
-    rngs = nnx.Rngs(0)
-    return nnx.Sequential(*(Block(rngs) for _ in range(32)))
+    options = layer_options(0.25)
+    return nnx.Sequential(*(Block(**options) for _ in range(32)))
 
 
 def _jaxrt() -> Callable[[np.ndarray], np.ndarray]:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.update(JAX_PLATFORMS="cpu", JAXRT_CACHE="off")
     for variable in ("JAX_COMPILATION_CACHE_DIR", "JAXRT_THREADS", "PJRT_NPROC", "NPROC"):
         os.environ.pop(variable, None)
+    if names and sys.dont_write_bytecode and not given.quick:
+        _compile_imports(given.cache / "bytecode")
     options = Options(given.cache, given.quick, given.gtcrn)
     for name in names:
         record.rows[name] = run(ROWS[name], options)
@@ -48,6 +51,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.docs:
         report.write_docs(record, given.docs)
     return int(any(record.rows[name].failed for name in names))
+
+
+def _compile_imports(folder: Path) -> None:
+    """Keeps bytecode in a folder, for a Python that was told to write none beside its sources.
+
+    Without any, each process takes seconds longer to start than it does in an ordinary install.
+    """
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder.absolute())
+    modules = [f"{__package__}.{family}" for family in FAMILIES]
+    modules += [__name__, "jaxrt.runtime", "jaxrt.pulse", "jaxrt.weights", "orbax.checkpoint.v1"]
+    modules += ["huggingface_hub.file_download", "onnxruntime", "tract", "llama_cpp"]
+    code = f"from contextlib import suppress\nfor m in {modules}:\n with suppress(ImportError): __import__(m)"
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
 
 def _chosen(names: Sequence[str]) -> list[str]:

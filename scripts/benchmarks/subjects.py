@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -12,6 +11,7 @@ import jaxrt
 import jaxrt.models
 
 from .peers import Call
+from .weights import layer_options
 
 CHANNELS = 64
 
@@ -27,13 +27,7 @@ class TCN(nnx.Module):
     """Twelve causal residual convolutions of three taps, over [B, T, 64]."""
 
     def __init__(self) -> None:
-        # NumPy draws the weights, since JAX would first compile a program to do so.
-        random = np.random.default_rng(0)
-
-        def draw(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-            return jnp.asarray(random.normal(0, 0.04, shape).astype(dtype))
-
-        options = {"padding": "CAUSAL", "kernel_init": draw, "bias_init": draw, "rngs": nnx.Rngs(0)}
+        options = {"padding": "CAUSAL", **layer_options(0.04)}
         self.convs = nnx.List(
             nnx.Conv(CHANNELS, CHANNELS, 3, kernel_dilation=2 ** (index % 6), **options)
             for index in range(12)

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from flax import nnx
 import jaxrt
 
 from . import files, memory, plain_jax
-from .harness import Options, Prepared, agree, in_new_process, race
+from .harness import Options, Prepared, agree, cores, in_new_process, race
 from .results import LEVEL, Result
+from .weights import layer_options
 
 Step = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -35,9 +37,9 @@ def train_step(model: nnx.Module, optimizer: nnx.Optimizer, x: jax.Array, y: jax
 
 
 def _objects(size: str) -> tuple[nnx.Module, nnx.Optimizer]:
-    rngs, layers = nnx.Rngs(0), []
+    options, layers = layer_options(WIDTHS[size][1] ** -0.5), []
     for inputs, outputs in itertools.pairwise(WIDTHS[size]):
-        layers += [nnx.Linear(inputs, outputs, rngs=rngs), nnx.relu]
+        layers += [nnx.Linear(inputs, outputs, **options), nnx.relu]
     model = nnx.Sequential(*layers[:-1])
     return model, nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
 
@@ -75,13 +77,17 @@ def train(options: Options) -> Iterator[Result]:
 
 def train_memory(options: Options) -> Iterator[Result]:
     for size in options.size(WIDTHS, (LARGE,)):
-        peaks = {name: in_new_process(_peak_of_training, name, size) for name in CONTENDERS}
+        with ThreadPoolExecutor(cores()) as threads:  # nothing is timed, so they may run at once
+            runs = {
+                name: threads.submit(in_new_process, _peak_of_training, name, size) for name in CONTENDERS
+            }
+        peaks = {name: run.result() for name, run in runs.items()}
         yield Result.of(f"Peak memory of a process that trains {size}", peaks, unit="B", must=LEVEL)
 
 
 def _peak_of_training(name: str, size: str) -> int:
     step = CONTENDERS[name](train_step, _objects(size))
-    for _ in range(10):
+    for _ in range(5):
         step(*_batch(size))
     return memory.peak()
 

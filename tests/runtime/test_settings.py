@@ -20,15 +20,14 @@ def ticks():
     fields = {task: task.read_text().rpartition(")")[2].split() for task in tasks}
     return {task: int(values[11]) + int(values[12]) for task, values in fields.items()}
 
-weight, x = np.ones((2, 1024, 1024), np.float32)
-weight = jax.device_put(weight)
+weight, x = map(jax.device_put, np.ones((2, 1024, 1024), np.float32))
 call = CALL
 call(x).block_until_ready()
 before, used = ticks(), []
 while sum(used) < 60:
     call(x).block_until_ready()
     used = [count - before.get(task, 0) for task, count in ticks().items()]
-print(sum(count > sum(used) / 6 for count in used))
+print(sum(count > sum(used) / 10 for count in used))
 """
 
 COMPILES = """

@@ -4,6 +4,7 @@ import ast
 import itertools
 import os
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ def benchmark(monkeypatch, tmp_path):
     """The command line, with each row's outcome taken from a table."""
     outcomes = {"tcn": Outcome([WIN], 1), "token": Outcome([LOSS], 1), "read": Outcome([], 1, failed="broke")}
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
     monkeypatch.setattr(command, "run", lambda address, _: outcomes[address.partition(":")[2]])
     return lambda *arguments: command.main([*map(str, arguments), "--results", str(tmp_path / "r.json")])
 
