@@ -64,6 +64,10 @@ class Pulsed(Protocol):
     def states(self) -> Mapping[str, Any]:
         """The initial value of each leaf that pulsing adds, as NumPy arrays. `POSITION` is one."""
 
+    @property
+    def pinned(self) -> frozenset[str]:
+        """The weights whose values a proof relies on, such as a mask that is kept as an array."""
+
     def graph(self, pulses: int, *, last: int | None = None, flush: bool = False) -> Graph:
         """The step that advances the stream from `n` to `n + pulses` pulses.
 

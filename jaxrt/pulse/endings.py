@@ -1,0 +1,127 @@
+"""How a stream ends: its true lengths, from a trace of the model that is checked against the stream."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from jaxrt.errors import InputError
+from jaxrt.graph import Graph
+from jaxrt.graph.axes import MismatchError, Twin
+from jaxrt.pulse.builder import Builder
+from jaxrt.pulse.contract import Ending, Timing
+from jaxrt.pulse.signal import Refusal, place
+from jaxrt.pulse.traces import Difference, Reference, Rejection
+
+
+@dataclass
+class Endings:
+    """`agrees(graph, length, ending)` runs a trace that differs from the reference beside the stream."""
+
+    reference: Reference
+    builder: Builder
+    timings: Sequence[Timing | None]
+    agrees: Callable[[Graph, int, Ending], bool]
+    regular: int = 0
+    """The length from which the model is taken to be what the reference says."""
+    _known: dict[int, Ending | Refusal] = field(default_factory=dict)
+
+    def at(self, length: int) -> Ending:
+        if length == 0:
+            lengths = self._moved(
+                self._measured(Twin(self.reference.family.graph)), -self.reference.pulses
+            ).lengths
+            return Ending(lengths, tuple(timing and 0 for timing in self.timings))
+        try:
+            return self._regular(length) if length >= self.regular else self._traced(length)
+        except Refusal as refusal:
+            size, symbol = self.reference.size, self.builder.symbol
+            part = length % size != self.reference.residue
+            advice = f"Pad it to a multiple of {size}." if part else "Push more frames first."
+            name = (
+                f"`{refusal.operation.kind}`{place(refusal.operation)}" if refusal.operation else "the model"
+            )
+            raise InputError(
+                f"a stream cannot end at {symbol}={length}, because of {name}: {refusal.reason.rstrip('.')}. {advice}"
+            ) from refusal.__cause__
+
+    def witness(self, length: int, *, run: bool) -> bool:
+        """Checks the stream against the model at a length. Returns whether their operations are the same.
+
+        If they are not and `run` is set, it is enough that their results are. Otherwise this raises.
+        """
+        try:
+            self._known[length] = self._measured(self._checked(length))
+        except Difference:
+            if not run:
+                raise
+            self._traced(length)
+            return False
+        return True
+
+    def _regular(self, length: int) -> Ending:
+        reference = self.reference
+        pulses, rest = divmod(length, reference.size)
+        like = reference.pulses * reference.size + rest
+        ending = (
+            self._measured(Twin(reference.family.graph)) if rest == reference.residue else self._traced(like)
+        )
+        return self._moved(ending, pulses - reference.pulses)
+
+    def _traced(self, length: int) -> Ending:
+        if length not in self._known:
+            try:
+                self._known[length] = self._trace(length)
+            except (Difference, Rejection) as refusal:
+                self._known[length] = refusal
+        known = self._known[length]
+        if isinstance(known, Refusal):
+            raise known.with_traceback(None)
+        return known
+
+    def _trace(self, length: int) -> Ending:
+        try:
+            return self._measured(self._checked(length))
+        except Difference:
+            if length >= self.reference.pulses * self.reference.size:
+                raise
+            # JAX traces a short sequence differently for harmless reasons too, such as an axis of size 1.
+            graph = self.reference.traces.at(length)
+            ending = Ending(self._regular(length).lengths, self._sizes(graph))
+            if not self.agrees(graph, length, ending):
+                raise
+            return ending
+
+    def _checked(self, length: int) -> Twin:
+        twin = self.reference.twin(length)
+        for key, pad in twin.pads.items():
+            if key not in self.builder.pads:
+                raise self.reference.difference(MismatchError(pad, "it is there at some sizes only"), length)
+        for operation, holds in self.builder.checks:
+            if not holds(twin):
+                raise self.reference.difference(MismatchError(operation, "it reads other numbers"), length)
+        pulses, rest = divmod(length, self.reference.size)
+        for key, extent in self.builder.extents.items():
+            beyond = extent.measure(twin) - pulses * extent.rate - extent.extra
+            if not 0 <= beyond <= (0 if rest == self.reference.residue else extent.rate):
+                reader = self.builder.readers.get(key)
+                raise self.reference.difference(
+                    MismatchError(reader, "a number in it does not grow evenly"), length
+                )
+        return twin
+
+    def _measured(self, twin: Twin) -> Ending:
+        return Ending(
+            tuple(extent.measure(twin) for extent in self.builder.extents.values()), self._sizes(twin.graph)
+        )
+
+    def _sizes(self, graph: Graph) -> tuple[int | None, ...]:
+        return tuple(
+            timing and y.shape[timing.axis] for y, timing in zip(graph.outputs, self.timings, strict=True)
+        )
+
+    def _moved(self, ending: Ending, pulses: int) -> Ending:
+        extents = zip(ending.lengths, self.builder.extents.values(), strict=True)
+        outputs = zip(ending.outputs, self.timings, strict=True)
+        return Ending(
+            tuple(length + pulses * extent.rate for length, extent in extents),
+            tuple(timing and (size or 0) + pulses * timing.rate for size, timing in outputs),
+        )

@@ -1,0 +1,103 @@
+"""Rewrites a trace so that it has fewer kinds of operation, and the same ones at more lengths."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrt.graph import Graph, Operation, Value, splice
+from jaxrt.pulse.associative import sequential_scans
+
+Producers = dict[Value, Operation]
+Rewrite = tuple[list[Operation], tuple[Value, ...]] | None
+
+
+def normalize(graph: Graph) -> Graph:
+    """The same function, without the operations that no output needs. Effects are dropped too."""
+    graph = sequential_scans(graph)
+    renamed: dict[Value, Value] = {}
+    producers: Producers = {}
+    operations: list[Operation] = []
+    for operation in graph.operations:
+        if any(value in renamed for value in operation.inputs):
+            operation = replace(operation, inputs=tuple(renamed.get(v, v) for v in operation.inputs))
+        rewrite = _REWRITES[operation.kind](operation, producers) if operation.kind in _REWRITES else None
+        made, results = rewrite or ([operation], operation.outputs)
+        renamed.update(
+            (old, new) for old, new in zip(operation.outputs, results, strict=True) if old is not new
+        )
+        producers.update((value, own) for own in made for value in own.outputs)
+        operations.extend(made)
+    outputs = tuple(renamed.get(value, value) for value in graph.outputs)
+    needed, kept = set(outputs), []
+    for operation in reversed(operations):
+        if not needed.isdisjoint(operation.outputs):
+            kept.append(operation)
+            needed.update(operation.inputs)
+    return replace(graph, operations=tuple(reversed(kept)), updates={}, outputs=outputs)
+
+
+def _convert(operation: Operation, producers: Producers) -> Rewrite:
+    (x,), (result,) = operation.inputs, operation.outputs
+    if x.constant is None or x.ndim or not all(isinstance(v.dtype, np.dtype) for v in (x, result)):
+        return None
+    if not np.can_cast(x.dtype, result.dtype, "same_kind") or x.dtype.itemsize > result.dtype.itemsize:
+        return None
+    return [], (Value(result.aval, np.asarray(x.constant).astype(result.dtype)),)
+
+
+def _split(operation: Operation, producers: Producers) -> Rewrite:
+    (x,), axis, start = operation.inputs, operation.params["axis"], 0
+    slices = []
+    for part in operation.outputs:
+        starts = tuple(start if a == axis else 0 for a in range(x.ndim))
+        limits = tuple(first + size for first, size in zip(starts, part.shape, strict=True))
+        params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+        slices.append(replace(operation, primitive=lax.slice_p, outputs=(part,), params=params))
+        start = limits[axis]
+    return slices, operation.outputs
+
+
+def _concatenate(operation: Operation, producers: Producers) -> Rewrite:
+    """Drops empty parts. A last part that is one repeated number is a pad, since its size may vary."""
+    axis, (result,) = operation.params["dimension"], operation.outputs
+    last, fill = operation.inputs[-1], _repeated_number(operation.inputs[-1], producers)
+    parts = [part for part in operation.inputs[: None if fill is None else -1] if part.shape[axis]]
+    if not parts or (fill is None and len(parts) == len(operation.inputs) > 1):
+        return None
+    made, whole = [], parts[0]
+    if len(parts) > 1:
+        shape = (*result.shape[:axis], sum(part.shape[axis] for part in parts), *result.shape[axis + 1 :])
+        whole = Value(result.aval.update(shape=shape))
+        made.append(replace(operation, inputs=tuple(parts), outputs=(whole,)))
+    if fill is None:
+        return made, (whole,)
+    config = tuple((0, last.shape[axis] if a == axis else 0, 0) for a in range(result.ndim))
+    pad = replace(operation, primitive=lax.pad_p, inputs=(whole, fill), params={"padding_config": config})
+    return [*made, pad], (result,)
+
+
+def _repeated_number(value: Value, producers: Producers) -> Value | None:
+    producer = producers.get(value)
+    source = producer.inputs[0] if producer and producer.kind == "broadcast_in_dim" else None
+    return source if source is not None and source.ndim == 0 and source.constant is not None else None
+
+
+def _tile(operation: Operation, producers: Producers) -> Rewrite:
+    def tile(x: Any) -> Any:
+        sizes = [size for pair in zip(operation.params["reps"], x.shape, strict=True) for size in pair]
+        repeated = lax.broadcast_in_dim(x, sizes, range(1, 2 * x.ndim, 2))
+        return jnp.reshape(repeated, operation.outputs[0].shape)
+
+    return splice(tile, *operation.inputs, origin=operation.origin)
+
+
+_REWRITES: dict[str, Callable[[Operation, Producers], Rewrite]] = {
+    "convert_element_type": _convert,
+    "split": _split,
+    "concatenate": _concatenate,
+    "tile": _tile,
+}

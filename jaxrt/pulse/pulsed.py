@@ -1,0 +1,131 @@
+"""A model as a stream: its signals, put behind the `Pulsed` contract."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrt.graph import Graph, Value, prune, struct, trace
+from jaxrt.pulse import trial
+from jaxrt.pulse.builder import Builder
+from jaxrt.pulse.contract import POSITION, Ending, Schedule, Timing
+from jaxrt.pulse.endings import Endings
+from jaxrt.pulse.fingerprint import fingerprint
+from jaxrt.pulse.program import Program, Request
+from jaxrt.pulse.signal import Refusal, Signal, Window, ancestry, waiting
+from jaxrt.pulse.step import Step
+from jaxrt.pulse.traces import Reference
+
+
+class PulsedModel:
+    """See `Pulsed`. Raises `Refusal` if an output cannot stream."""
+
+    def __init__(self, reference: Reference, builder: Builder) -> None:
+        self._model, self._builder = reference.family.graph, builder
+        self._outputs = [
+            _streamable(builder, x, value)
+            for x, value in zip(builder.build(), self._model.outputs, strict=True)
+        ]
+        self._timings = tuple(map(_timing, self._outputs))
+        self._program = program = Program(self._requests(1, None), builder.horizon)
+        self.states = {
+            POSITION: np.zeros((), np.int32),
+            **{name: leaf.initial for leaf, name in program.names.items()},
+        }
+        self.pinned = frozenset().union(*(prover.pinned for prover in builder.trusted))
+        self.endings = Endings(
+            reference, builder, self._timings, functools.partial(trial.agrees, self, builder.weights)
+        )
+        growths = map(reference.family.growth, self._model.inputs)
+        self.schedule = Schedule(
+            pulse=reference.size,
+            inputs=tuple(next((Timing(*item) for item in growth.items()), None) for growth in growths),
+            outputs=self._timings,
+            limit=builder.longest_safe * reference.size,
+            limit_reason="its positions would no longer fit in an int32. Start a new stream.",
+            regular=0,
+            rewinds=all(leaf.kind == "cache" for leaf in program.names),
+            faults=tuple(message for message, _ in program.faults),
+            fingerprint=fingerprint(program, reference.size),
+        )
+
+    def end_at(self, limit: int, reason: str) -> None:
+        """Lowers the length that a stream may reach."""
+        if limit <= self.schedule.limit:
+            self.schedule = replace(self.schedule, limit=limit, limit_reason=reason)
+
+    def regular_from(self, length: int) -> None:
+        self.schedule, self.endings.regular = replace(self.schedule, regular=length), length
+
+    def ending(self, length: int) -> Ending:
+        return self.endings.at(length)
+
+    def graph(self, pulses: int, *, last: int | None = None, flush: bool = False) -> Graph:
+        names, requests = self._program.names, self._requests(pulses, last)
+        wanted = [request for request in requests if all(window.size for window in request[1])]
+
+        def advance(weights: Mapping[str, Any], state: Mapping[str, Any], inputs: list[Any]) -> Any:
+            own = {leaf: state[name] for leaf, name in names.items()}
+            step = Step(state[POSITION], pulses, weights, inputs, inputs[-1] if flush else None, own)
+            results = self._program.run(step, wanted)
+            made, faults = dict(zip(wanted, results, strict=False)), results[len(wanted) :]
+            outputs = [
+                jnp.asarray(made[x, ws], x.dtype) if (x, ws) in made else jnp.zeros(x.shape_at(ws), x.dtype)
+                for x, ws in requests
+            ]
+            updates = {names[leaf]: _strong(value) for leaf, value in step.updates.items()}
+            updates[POSITION] = state[POSITION] + np.int32(pulses)
+            return updates, [*outputs, jnp.stack(faults)] if faults else outputs
+
+        inputs = [
+            _chunk(x, timing, pulses)
+            for x, timing in zip(self._model.inputs, self.schedule.inputs, strict=True)
+        ]
+        if flush:
+            inputs.append(jax.ShapeDtypeStruct((len(self._builder.extents),), np.int32))
+        return prune(trace(advance, {**self._model.weights, **self._model.state}, self.states, inputs))
+
+    def _requests(self, pulses: int, last: int | None) -> Sequence[Request]:
+        def window(timing: Timing) -> Window:
+            frames = pulses * timing.rate
+            start = 0 if last is None else max(frames - last, 0)
+            return Window(timing.rate, start, frames).shifted(timing.offset)
+
+        return [(x, (window(t),) if t else ()) for x, t in zip(self._outputs, self._timings, strict=True)]
+
+
+def _streamable(builder: Builder, x: Signal | Refusal, value: Value) -> Signal:
+    operation, time = builder.producers.get(value), builder.symbol
+    if isinstance(x, Refusal):
+        raise x.blame(operation) if operation else x
+    if x.gap or x.tails:
+        raise x.gap.refusal if x.gap else x.tails[0].refusal
+    if len(x.clocks) > 1:
+        raise Refusal(operation, f"it makes an output with {time} on several axes. Leave that output out.")
+    if x.clocks and x.clock.fold > 1:
+        raise Refusal(
+            operation, f"it makes an output with {time} merged under another axis. Reshape them apart."
+        )
+    if not x.clocks and any(part.clocks and (part.live or x.due > 1) for part in ancestry([x])):
+        reason = f"it makes an output that has no {time} axis out of frames. Return a value for each frame."
+        raise Refusal(operation, reason, misfit=True)
+    return x
+
+
+def _timing(x: Signal) -> Timing | None:
+    return Timing(x.clock.axis, x.clock.rate, int(waiting(x.clock, x.due).base)) if x.clocks else None
+
+
+def _chunk(value: Value, timing: Timing | None, pulses: int) -> jax.ShapeDtypeStruct:
+    if timing is None:
+        return struct(value)
+    shape = (*value.shape[: timing.axis], pulses * timing.rate, *value.shape[timing.axis + 1 :])
+    return struct(Value(value.aval.update(shape=shape)))
+
+
+def _strong(x: Any) -> Any:
+    return jax.lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x

@@ -1,0 +1,231 @@
+"""Sums over time, which stream if a mask provably confines them to a band: attention.
+
+The model's own mask still runs, so a band that is wider than it need be costs only speed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrt.pulse import bounds
+from jaxrt.pulse.band import FARTHEST, Band, largest, pulse_of
+from jaxrt.pulse.bounds import MODERATE
+from jaxrt.pulse.prover import Prover, Trust
+from jaxrt.pulse.rules.framewise import dropping
+from jaxrt.pulse.rules.windows import neutral
+from jaxrt.pulse.signal import Clock, Refusal, Signal, Window, Windows, place
+from jaxrt.pulse.site import AxisMap, Site, pulse_rule
+from jaxrt.pulse.step import Step, choose
+from jaxrt.pulse.transfers import COPIES
+from jaxrt.pulse.views import fault, masked
+
+_LONGEST_LOOK_AHEAD = 2**14
+_TAME = COPIES | {
+    *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "select_n", "exp", "tanh", "logistic"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "iota", "convert_element_type", "dot_general"),
+}
+"""Operations that give what their bounds say even on the empty part of a cache."""
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """An input of a sum over time. `key` is the axis that is summed."""
+
+    signal: Signal
+    key: int
+
+    def windows(self, queries: Window, keys: Window) -> Windows:
+        return tuple(keys if axis == self.key else queries for axis in self.signal.axes)
+
+
+@pulse_rule("dot_general")
+def _product(site: Site, a: Signal, b: Signal) -> Signal | list[Signal]:
+    summed, batch = site.params["dimension_numbers"]
+    free = [
+        [d for d in range(len(x.shape)) if d not in (*summed[i], *batch[i])] for i, x in enumerate((a, b))
+    ]
+
+    def axes(index: int, axis: int) -> int | None:
+        if axis in summed[index]:
+            return None
+        if axis in batch[index]:
+            return list(batch[index]).index(axis)
+        return len(batch[0]) + index * len(free[0]) + free[index].index(axis)
+
+    if not set(a.axes) & set(summed[0]):
+        return site.per_frame(a, b, axes=axes)
+    return _over_time(site, (a, b), axes, "sum")
+
+
+@pulse_rule("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "reduce_xor")
+def _reduction(site: Site, x: Signal) -> Signal | list[Signal]:
+    axes = dropping(site.params["axes"])
+    if not set(x.axes) & set(site.params["axes"]):
+        return site.per_frame(x, axes=axes)
+    return _over_time(site, (x,), axes, site.operation.kind.removeprefix("reduce_"))
+
+
+def _over_time(site: Site, inputs: Sequence[Signal], axes: AxisMap, reduction: str) -> Signal:
+    summed = [[axis for axis in x.axes if axes(index, axis) is None] for index, x in enumerate(inputs)]
+    if len(site.rates()) != 1 or any(len(own) != 1 for own in summed):
+        raise site.refuse(
+            f"it takes a {reduction} over {site.time}, so its first output needs the last frame. "
+            "A running total (jnp.cumsum), a window or a causal mask would stream."
+        )
+    operands = [_Operand(x, key) for x, (key,) in zip(inputs, summed, strict=True)]
+    rows = [site.plain(o.signal, axis) for o in operands for axis in o.signal.axes if axis != o.key]
+    query = site.join(next(iter(site.rates())), rows)
+    keys = min((site.plain(o.signal, o.key) for o in operands), key=lambda clock: clock.ready)
+    for prover in site.builder.provers:
+        proof = _Proof(site, prover, operands, query, keys, reduction)
+        if (ready := proof.ready()) is not None:
+            site.builder.trusted.add(prover)
+            return proof.signal(ready)
+    raise site.refuse(
+        f"it takes a {reduction} over {site.time}, and later frames are not provably masked out of it. Mask "
+        "the scores before the softmax, with jnp.where or by adding -1e4 or less, and build the mask from "
+        "positions (jnp.arange, jnp.tril)."
+    )
+
+
+class _Proof:
+    """Finds the band of keys outside which the entries of a sum change nothing."""
+
+    def __init__(
+        self, site: Site, prover: Prover, operands: list[_Operand], query: Clock, keys: Clock, reduction: str
+    ) -> None:
+        self.site, self.prover, self.operands, self.query, self.keys = site, prover, operands, query, keys
+        self.fill = neutral(reduction, operands[0].signal.dtype)
+        self.scores = [operand for operand in operands if len(operand.signal.clocks) == 2]
+        self.span = prover.horizon * keys.rate + max(keys.extra, 0)
+        self.floor, self.assumed = self._floor() if reduction == "max" else (None, False)
+
+    def ready(self) -> int | None:
+        """How ready the result is, or `None` if it needs keys that are arbitrarily far ahead."""
+        reach = min(_LONGEST_LOOK_AHEAD, self.prover.horizon // 2 + 1) * self.query.rate
+        return largest(lambda ready: self._is_negligible(*self._ahead(ready)), self.query.ready, reach)
+
+    def signal(self, ready: int) -> Signal:
+        site, (queries, ahead) = self.site, self._ahead(ready)
+
+        def behind(start: int) -> bool:
+            return self._is_negligible(queries, Window(ahead.rate, min(-self.span, start - 1), start))
+
+        start = largest(behind, ahead.start - 1, min(FARTHEST, self.span))
+        if start is None and site.builder.capacity is None:
+            raise site.refuse(
+                f"it attends to all earlier frames along {site.time}, which takes a cache. Pass capacity=, "
+                "the most frames that a stream will have, or confine the mask to a window."
+            )
+        band = None if start is None else Band(queries, Window(ahead.rate, start, ahead.start))
+        whole = Window(0, 0, self.span)
+        exposed = [band is None and not self._is_tame(o, queries, ahead) for o in self.operands]
+        fills = [self.fill.astype(o.signal.dtype) for o in self.operands]
+        inputs = [
+            masked(o.signal, o.key, site.extent(i, o.key), fills[i]) for i, o in enumerate(self.operands)
+        ]
+
+        def taps(windows: Windows) -> list[Windows]:
+            return [o.windows(windows[0], band.reads(windows[0]) if band else whole) for o in self.operands]
+
+        def frames(step: Step, windows: Windows, *arrays: Any) -> Any:
+            def arrived(operand: _Operand, array: Any, fill: Any) -> Any:
+                count = step.frame(self.keys.rate, self.keys.fresh(step.pulses).stop)
+                return choose(step.frames(whole) < count, operand.key, array, fill)
+
+            parts = zip(self.operands, arrays, fills, exposed, strict=True)
+            return site.bind(*(arrived(o, x, fill) if bare else x for o, x, fill, bare in parts))
+
+        bound = None if self.floor is None else lambda *_: bounds.between(self.floor, bounds.INF)
+        result = site.signal(inputs, taps, frames, [site.clock(self.query.axis, ready)], bound=bound)
+        faults = self._faults(result, queries, ahead)
+        return result.but(faults=faults) if faults else result
+
+    def _ahead(self, ready: int) -> tuple[Window, Window]:
+        """The last pulse of queries that `ready` makes final, and the keys that are not final by then."""
+        queries, pulses = pulse_of(self.query.rate, ready)
+        start = self.keys.ready + (pulses + 1) * self.keys.rate
+        return queries, Window(self.keys.rate, start, max(self.span, start + 1))
+
+    def _is_negligible(self, queries: Window, keys: Window) -> bool:
+        found = (self.prover.bound(o.signal, o.windows(queries, keys)) for o in self.scores)
+        if self.floor is not None:
+            return any(bound.most <= self.floor for bound in found)
+        # Less than this is zero in float32, even as the weight of a moderate value.
+        tiny = 0.0 if self.fill.dtype.itemsize > 4 else 1e-46
+        return any(
+            max(abs(b.least - float(self.fill.real)), abs(b.most - float(self.fill.real))) <= tiny
+            for b in found
+        )
+
+    def _floor(self) -> tuple[float, bool]:
+        """What the maximum of each row is at least, and whether that is only assumed."""
+        (scores,), query, keys = self.operands, self.query, self.keys
+        far = Window(keys.rate, self.span // 2 + keys.rate, self.span + keys.rate)
+        ceiling = self.prover.bound(
+            scores.signal, scores.windows(Window(query.rate, 0, query.rate), far)
+        ).most
+        if query.rate == keys.rate <= 64 and keys.extra >= query.extra:
+            for shift in {0, keys.extra - query.extra}:
+                rows = [Window(query.rate, phase, phase + 1) for phase in range(query.rate)]
+                diagonal = [scores.windows(row, row.shifted(shift)) for row in rows]
+                least = min(self.prover.bound(scores.signal, windows).least for windows in diagonal)
+                # An input that is added to the scores may be a mask itself.
+                doubted = self.prover.inputs_behind(scores.signal, diagonal[0]) and ceiling > -bounds.INF
+                if least >= ceiling and not doubted and (least > ceiling + MODERATE or least >= -MODERATE):
+                    return least, False
+        if ceiling < -2 * MODERATE:
+            return ceiling / 2, ceiling > -bounds.INF
+        return -bounds.INF, False
+
+    def _faults(self, result: Signal, queries: Window, ahead: Window) -> tuple[Any, ...]:
+        site, faults = self.site, []
+        where = place(site.operation)
+        if self.assumed:
+            if self._is_negligible(Window(0, 0, 1), Window(0, 0, self.span)):
+                raise self._empty_row()
+            message = (
+                f"a row of the attention{where} has every key masked, so the whole model averages it over "
+                "frames that have not arrived. Let each frame attend to itself, or pad at the end only."
+            )
+            end = site.builder.extent(
+                (site.operation, "rows"), lambda twin: twin.value(site.output).shape[self.query.axis]
+            )
+            faults.append((message, lambda: fault(result.but(faults=()), end, lambda x: x < self.floor)))
+        if self.prover.trust >= Trust.MASKS:
+            for o in self.scores:
+                for x in sorted(
+                    self.prover.inputs_behind(o.signal, o.windows(queries, ahead)), key=lambda x: x.serial
+                ):
+                    faults.append(site.builder.as_mask(x))
+        return tuple(faults)
+
+    def _empty_row(self) -> Refusal:
+        return self.site.refuse(
+            "its first row has every key masked, so the whole model averages it over frames that have not "
+            "arrived. Let each frame attend to itself."
+        )
+
+    def _is_tame(self, operand: _Operand, queries: Window, ahead: Window) -> bool:
+        """Whether the model's own mask is sure to hide the part of the caches that is not filled yet."""
+        pending, seen = [(operand.signal, operand.windows(queries, ahead))], set()
+
+        def is_ahead(windows: Windows) -> bool:
+            return any(window.stop >= self.span // 2 + queries.stop for window in windows)
+
+        while pending:
+            x, windows = request = pending.pop()
+            if request in seen or not is_ahead(windows):
+                continue
+            seen.add(request)
+            if x.stored:
+                bound = self.prover.bound(x, windows) if operand in self.scores else bounds.ZERO
+                if bound.slope or not bound.least <= 0 <= bound.most:
+                    return False
+                continue
+            taps = list(zip(x.inputs, x.taps(windows), strict=True))
+            kind = x.operation.kind if x.operation else "slice" if x.inputs else None
+            if kind not in _TAME or (kind == "div" and is_ahead(taps[1][1])):
+                return False
+            pending.extend(taps)
+        return True

@@ -1,0 +1,110 @@
+"""Gathers: lookups within a frame, and frames picked by indices that keep pace with the stream."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax.lax import GatherScatterMode
+
+from jaxrt.pulse import bounds
+from jaxrt.pulse.band import Band, largest, pulse_of
+from jaxrt.pulse.rules.indices import columns, with_column
+from jaxrt.pulse.rules.slices import edge, windowed
+from jaxrt.pulse.signal import Refusal, Signal, Window, Windows
+from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
+from jaxrt.pulse.step import Step
+
+
+@pulse_rule("gather")
+def _gather(site: Site, x: Signal, indices: Signal) -> Signal:
+    numbers, sizes = site.params["dimension_numbers"], site.params["slice_sizes"]
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    offsets = dict(zip((a for a in range(len(x.shape)) if a not in gone), numbers.offset_dims, strict=True))
+    rows = [axis for axis in range(site.output.ndim) if axis not in numbers.offset_dims]
+    batches = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
+    indexed = {axis: column for column, axis in enumerate(numbers.start_index_map)}
+    parts, lowest = columns(site, indices), {}
+
+    def axes(index: int, axis: int) -> int | None:
+        if index or axis in batches:
+            place = axis if index else batches[axis]
+            return rows[place] if place < len(rows) else None
+        return offsets[axis] if offsets.get(axis) in site.rates() else None
+
+    for axis in x.axes:
+        if axis not in indexed:
+            continue
+        column = parts[indexed[axis]]
+        assert isinstance(column, Signal)
+        bound = site.builder.prover.bound(column)
+        if axes(0, axis) is not None:
+            x = windowed(site, x, axis, bound.least, bound.most, site.clock(offsets[axis]).extra)
+            lowest[indexed[axis]] = int(bound.least)
+        elif bound.most + sizes[axis] < x.shape[axis] and not site.rates(site.operation.inputs[1]):
+            x = edge(site, x, axis, 0, int(max(bound.most, 0)) + sizes[axis], at_end=False)
+        elif len(x.clocks) == len(indices.clocks) == 1 and axes(1, indices.clock.axis) is not None:
+            return _following(site, x, indices, column, indexed[axis], rows[indices.clock.axis])
+
+    def frames(shape: tuple[int, ...], array: Any, places: Any) -> Any:
+        for column, least in lowest.items():
+            places = with_column(places, column, places[..., column] - least)
+        own = tuple(shape[offsets[axis]] if axis in offsets else size for axis, size in enumerate(sizes))
+        return site.bind(array, places, slice_sizes=own)
+
+    return site.per_frame(x, indices, axes=axes, compute=frames)[0]
+
+
+@rescue_rule("gather")
+def _wrapping(site: Site, x: Signal | Refusal, indices: Signal | Refusal) -> Signal | None:
+    """The first frames of `x[i - 1]` come from the end, which is fine if a mask then hides them."""
+    if isinstance(x, Refusal) or isinstance(indices, Refusal) or x.gap or x.tails:
+        return None
+    result = _gather(site, x, indices.but(gap=None))
+    return result.but(gap=indices.gap) if len(result.clocks) == 1 else None
+
+
+def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column: int, axis: int) -> Signal:
+    """Each frame of the indices picks frames of `x` that are provably near it."""
+    source, pace = site.plain(x, x.clock.axis), site.plain(indices, indices.clock.axis)
+    size, end = site.params["slice_sizes"][source.axis], site.extent(0, source.axis)
+
+    def picked(window: Window) -> tuple[float, float]:
+        bound = site.builder.prover.bound(positions, (window,))
+        return bounds.maximum(bound, bounds.ZERO).along(source.rate)
+
+    def arrived(ready: int) -> bool:
+        window, pulses = pulse_of(pace.rate, ready)
+        return picked(window)[1] + size <= source.ready + (pulses + 1) * source.rate
+
+    ready = largest(arrived, pace.ready)
+    readers, pulses = pulse_of(pace.rate, ready or 0)
+    if ready is None or not math.isfinite(low := picked(readers)[0]):
+        raise site.refuse(
+            f"the frames that it picks along {site.time} are not provably near the frame that it makes. "
+            "Compute the indices from positions (jnp.arange), and clip any offset to a fixed range.",
+            misfit=ready is not None and not positions.live,
+        )
+    # An index past the end is moved back, by as much as a pulse more if a part of one is left.
+    last, moved = pulse_of(pace.rate, pace.extra)
+    past = picked(last)[1] + size - source.extra - (moved + 1) * source.rate
+    back = int(max(past, 0)) + (source.rate if site.builder.size > 1 else 0)
+    band = Band(readers, Window(source.rate, math.floor(low) - back, int(picked(readers)[1]) + size))
+    inside = site.builder.prover.bound(positions).least >= 0
+    fills = site.params["mode"] == GatherScatterMode.FILL_OR_DROP
+
+    def frames(step: Step, windows: Windows, array: Any, places: Any) -> Any:
+        read, wanted = band.reads(windows[0]), places[..., column].astype(jnp.int32)
+        valid = wanted if inside else jnp.maximum(wanted, 0)
+        if step.flush:
+            valid = jnp.minimum(valid, step.length(end) - size)
+        local = jnp.clip(valid - step.frame(read.rate, read.start), 0, read.size - size)
+        if fills and valid is not wanted:
+            local = jnp.where(valid == wanted, local, read.size)
+        places = with_column(places.astype(jnp.int32), column, local)
+        return site.bind(array, places, indices_are_sorted=False, unique_indices=False)
+
+    def taps(windows: Windows) -> list[Windows]:
+        return [(band.reads(windows[0]),), windows]
+
+    bound = site.bound([x, indices])
+    return site.signal([x, indices], taps, frames, [site.clock(axis, ready)], bound=bound, cheap=True)

@@ -1,0 +1,165 @@
+"""Loops, branches and calls. One that does not run along time stays a loop if it keeps frames apart."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrt.graph import Value
+from jaxrt.graph.compat import scan_counts
+from jaxrt.pulse import bounds
+from jaxrt.pulse.program import compute_afresh
+from jaxrt.pulse.rules.recurrence import over_time
+from jaxrt.pulse.signal import Clock, Refusal, Signal, Windows, ancestry, settled
+from jaxrt.pulse.site import Site, pulse_rule
+from jaxrt.pulse.step import Step
+
+Known = Signal | Refusal
+
+
+@pulse_rule("jit", "remat2")
+def _call(site: Site, *inputs: Signal) -> list[Known]:
+    (body,) = site.builder.family.bodies(site.operation)
+    return site.builder.walk(body, inputs)
+
+
+@pulse_rule("cond")
+def _branch(site: Site, which: Signal, *inputs: Signal) -> list[Known]:
+    """Every branch runs, so that each has its state whichever is chosen."""
+    bodies, bound = site.builder.family.bodies(site.operation), site.builder.prover.bound(which)
+    if bound.least == bound.most:
+        return site.builder.walk(bodies[int(min(max(bound.least, 0), len(bodies) - 1))], inputs)
+
+    def select(step: Step, windows: Windows, index: Any, *cases: Any) -> Any:
+        return lax.select_n(lax.clamp(0, index, len(cases) - 1), *cases)
+
+    branches = zip(*(site.builder.walk(body, inputs) for body in bodies), strict=True)
+    return [
+        _combined(site, value, [which], cases, select, 0)
+        for value, cases in zip(site.operation.outputs, branches, strict=True)
+    ]
+
+
+@pulse_rule("scan")
+def _scan(site: Site, *inputs: Signal) -> Sequence[Known]:
+    if site.builder.runs_longer(site.operation):
+        return over_time(site, inputs)
+    return _kept(site, inputs) or _unrolled(site, inputs)
+
+
+def _kept(site: Site, inputs: Sequence[Signal]) -> list[Signal] | None:
+    """The outputs of a loop whose body treats each frame by itself, or `None` if it does not."""
+    constants, carried = scan_counts(site.params)
+    (body,) = site.builder.family.bodies(site.operation)
+    clocks = [clock for x in inputs for clock in x.clocks]
+    kinds = {(clock.rate, clock.fold) for clock in clocks if not clock.uniform}
+    if len(kinds) != 1 or any(len(x.clocks) > 1 for x in inputs):
+        return None
+    ((rate, fold),) = kinds
+    ready = min(clock.ready for clock in clocks)
+
+    def placeholder(value: Value) -> Signal:
+        own = tuple(site.clock(axis, ready, value, fold=fold) for axis in site.rates(value))
+        return Signal(
+            value.shape,
+            value.dtype,
+            own,
+            (),
+            lambda _: (),
+            lambda step, windows: None,
+            live=True,
+            framewise=True,
+        )
+
+    given = [placeholder(value) for value in body.inputs]
+    results = [x for x in site.builder.walk(body, given) if isinstance(x, Signal) and not x.gap]
+    ends = [clock for x in (*given, *results) for clock in x.clocks]
+    if len(results) < len(body.outputs) or any(
+        c.rate != rate or not (c.uniform or c.fold == fold) for c in ends
+    ):
+        return None
+    if any(len(x.clocks) > 1 or (x.clocks and not x.framewise) for x in ancestry(results)):
+        return None
+
+    def run(step: Step, windows: Windows, *arrays: Any) -> list[Any]:
+        def iterate(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+            values = dict(zip(given, (*arrays[:constants], *carry, *row), strict=True))
+            made = compute_afresh(step, [(x, windows if x.clocks else ()) for x in results], values)
+            return made[:carried], made[carried:]
+
+        options = {key: site.params[key] for key in ("length", "reverse", "unroll")}
+        first, xs = list(arrays[constants : constants + carried]), list(arrays[constants + carried :])
+        last, ys = lax.scan(iterate, first, xs, **options)
+        return [*last, *ys]
+
+    def taps(windows: Windows) -> list[Windows]:
+        return [windows if x.clocks else () for x in inputs]
+
+    loop = site.signal(inputs, taps, run, [Clock(0, rate, 0, ready, fold)], view=True, framewise=True)
+
+    def output(index: int, value: Value) -> Any:
+        if not site.rates(value):
+            return site.refuse("a value that it carries has no time axis. Compute it outside the loop.")
+        own = [site.clock(axis, ready, value, fold=fold) for axis in site.rates(value)]
+        return site.signal(
+            [loop], lambda ws: [ws], lambda step, ws, made: made[index], own, value=value, framewise=True
+        )
+
+    return [output(index, value) for index, value in enumerate(site.operation.outputs)]
+
+
+def _unrolled(site: Site, inputs: Sequence[Signal]) -> list[Known]:
+    """A loop over layers that each keep state of their own."""
+    constants, carried = scan_counts(site.params)
+    (body,) = site.builder.family.bodies(site.operation)
+    carry: list[Known] = list(inputs[constants : constants + carried])
+    rounds: dict[int, list[Known]] = {}
+    for index in range(site.params["length"])[:: -1 if site.params["reverse"] else 1]:
+        rows = [_row(x, index) for x in inputs[constants + carried :]]
+        results = site.builder.walk(body, [*inputs[:constants], *carry, *rows])
+        carry, rounds[index] = results[:carried], results[carried:]
+
+    def stack(step: Step, windows: Windows, *rows: Any) -> Any:
+        return jnp.stack(rows)
+
+    stacks = [
+        _combined(site, value, [], [rounds[index][place] for index in sorted(rounds)], stack, 1)
+        for place, value in enumerate(site.operation.outputs[carried:])
+    ]
+    return [*carry, *stacks]
+
+
+def _row(x: Signal, index: int) -> Signal:
+    def frames(step: Step, windows: Windows, array: Any) -> Any:
+        return lax.index_in_dim(array, index, keepdims=False)
+
+    clocks = tuple(replace(clock, axis=clock.axis - 1) for clock in x.clocks)
+    bound = (lambda prover, windows, given: given) if clocks else None
+    return settled(Signal(x.shape[1:], x.dtype, clocks, (x,), lambda ws: [ws], frames, bound), view=True)
+
+
+def _combined(
+    site: Site, value: Value, fixed: list[Signal], known: Sequence[Known], compute: Any, new_axes: int
+) -> Known:
+    """An output that is made frame by frame from several results of bodies, which lack its first axes."""
+    parts = []
+    for x in known:
+        if isinstance(x, Refusal):
+            return x
+        if x.gap or x.tails:
+            return x.gap.refusal if x.gap else x.tails[0].refusal
+        parts.append(x)
+    clocks = [
+        site.join(axis, [c for x in parts for c in x.clocks if c.axis == axis - new_axes], value)
+        for axis in site.rates(value)
+    ]
+
+    def bound(prover: Any, windows: Windows, *given: bounds.Bound) -> bounds.Bound:
+        return bounds.hull(*given[len(fixed) :])
+
+    def taps(windows: Windows) -> list[Windows]:
+        return [*[()] * len(fixed), *[windows] * len(parts)]
+
+    return site.signal([*fixed, *parts], taps, compute, clocks, value=value, bound=bound, framewise=True)

@@ -1,0 +1,139 @@
+"""Recurrences along time: running totals, and loops that carry a state from frame to frame."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrt.graph import evaluate
+from jaxrt.graph.compat import scan_counts
+from jaxrt.pulse.rules.edges import number
+from jaxrt.pulse.rules.windows import neutral
+from jaxrt.pulse.signal import Clock, Leaf, Refusal, Signal, Window, Windows
+from jaxrt.pulse.site import Site, pulse_rule
+from jaxrt.pulse.step import Step, cut
+from jaxrt.pulse.views import masked, result_of, stateful
+
+_RUNNING = {
+    "cumsum": lax.add,
+    "cumprod": lax.mul,
+    "cummax": lax.max,
+    "cummin": lax.min,
+    "cumlogsumexp": jnp.logaddexp,
+}
+
+
+@pulse_rule(*_RUNNING)
+def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
+    axis, kind = site.params["axis"], site.operation.kind
+    if axis not in x.axes:
+        return site.per_frame(x)
+    if site.params["reverse"]:
+        raise _backwards(site)
+    if len(x.clocks) > 1:
+        raise site.refuse(
+            f"it accumulates a value that has {site.time} on two axes. "
+            "Accumulate along one, and take differences."
+        )
+    nothing = neutral(kind.removeprefix("cum"), x.dtype)
+    total = Leaf("total", np.full(x.shape_at((Window(0, 0, 1),)), nothing))
+
+    def accumulate(step: Step, windows: Windows, frames: Any) -> Any:
+        totals = _RUNNING[kind](site.bind(frames) if windows[0].size > 1 else frames, step.state[total])
+        advance = step.pulses * windows[0].rate
+        step.updates[total] = cut(totals, axis, advance - 1, advance)
+        return [totals]
+
+    clock = site.clock(axis, site.plain(x, axis).ready)
+    # Frames before the first hold junk, which a running total would never forget.
+    inputs = [masked(x, axis, site.extent(0, axis), nothing)]
+    return result_of(stateful(inputs, clock, [total], accumulate), 0, site.output, axis)
+
+
+def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
+    """The outputs of a `scan` that takes one frame at a time."""
+    constants, carried = scan_counts(site.params)
+    (body,) = site.builder.family.bodies(site.operation)
+    firsts, scanned = inputs[constants : constants + carried], inputs[constants + carried :]
+    if site.params["reverse"]:
+        raise _backwards(site)
+    whole = any(x.clocks for x in inputs[: constants + carried]) or any(x.axes != (0,) for x in scanned)
+    if whole or site.builder.changes_inside(site.operation):
+        raise site.refuse(
+            f"its body sees all of {site.time}, or its length. Pass the sequence as the `xs` of lax.scan, "
+            "and return the results as its `ys`."
+        )
+    count = site.builder.extent(site.operation, lambda twin: twin.operation(site.operation).params["length"])
+    clock = Clock(0, count.rate, count.extra, min([count.extra, *(site.plain(x, 0).ready for x in scanned)]))
+    starts = [number(site, first) for first in firsts]
+    leaves = [Leaf("carry", _initial(first, start)) for first, start in zip(firsts, starts, strict=True)]
+
+    def run(step: Step, windows: Windows, *arrays: Any) -> Any:
+        window, fixed, xs = windows[0], arrays[:constants], list(arrays[constants + carried :])
+        first_values = arrays[constants : constants + carried]
+
+        def restarted(condition: Any, carry: list[Any], all_of_it: bool) -> list[Any]:
+            pairs = zip(starts, first_values, carry, strict=True)
+            return [
+                lax.select(condition, a, b) if all_of_it or isinstance(s, Signal) else b for s, a, b in pairs
+            ]
+
+        def iterate(carry: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+            frame, row = item
+            if frame is not None:
+                carry = restarted(frame <= 0, carry, True)
+            results = evaluate(body, {}, {}, [*fixed, *carry, *row])[1]
+            return results[:carried], results[carried:]
+
+        carry = [_unpacked(step.state[leaf], x) for leaf, x in zip(leaves, firsts, strict=True)]
+        # A constant first carry is the leaf's initial value, unless junk frames come before frame 0.
+        frames = step.frames(window) if window.start < 0 else None
+        if frames is None:
+            carry = restarted(step.position == 0, carry, False)
+        advance = step.pulses * window.rate
+        carry, ys = _loop(iterate, carry, (frames, xs), 0, advance)
+        step.updates.update(zip(leaves, map(_packed, carry), strict=True))
+        if window.size > advance:
+            _, ahead = _loop(iterate, carry, (frames, xs), advance, window.size)
+            ys = [lax.concatenate(pair, 0) for pair in zip(ys, ahead, strict=True)]
+        return ys
+
+    loop = stateful(inputs, clock, leaves, run)
+    final = site.refuse(
+        "its final carry is not known until the stream ends. Return the carry of each frame among the `ys`."
+    )
+    stacked = site.operation.outputs[carried:]
+    return [*[final] * carried, *(result_of(loop, index, value, 0) for index, value in enumerate(stacked))]
+
+
+def _loop(iterate: Any, carry: list[Any], items: Any, start: int, stop: int) -> tuple[list[Any], list[Any]]:
+    items = jax.tree.map(lambda x: cut(x, 0, start, stop), items)
+    if stop - start > 1:
+        return lax.scan(iterate, carry, items, length=stop - start)
+    carry, ys = iterate(carry, jax.tree.map(lambda x: lax.squeeze(x, [0]), items))
+    return carry, [lax.expand_dims(y, [0]) for y in ys]
+
+
+def _initial(first: Signal, start: Any) -> np.ndarray:
+    if isinstance(first.dtype, np.dtype):
+        return np.full(first.shape, 0 if isinstance(start, Signal) else start, first.dtype)
+    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(first.shape, first.dtype))
+    return np.zeros(data.shape, data.dtype)
+
+
+def _packed(x: Any) -> Any:
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def _unpacked(data: Any, like: Signal) -> Any:
+    return data if isinstance(like.dtype, np.dtype) else jax.random.wrap_key_data(data, dtype=like.dtype)
+
+
+def _backwards(site: Site) -> Refusal:
+    return site.refuse(
+        f"it runs backwards along {site.time}, so its first output needs the last frame. "
+        "Run forwards only, or look ahead through a window."
+    )

@@ -1,0 +1,118 @@
+"""Convolutions and pooling: each frame is a function of a window of the padded input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrt.pulse.rules.edges import number, spread_out
+from jaxrt.pulse.signal import Signal, Window, Windows
+from jaxrt.pulse.site import Site, pulse_rule
+from jaxrt.pulse.step import Step
+from jaxrt.pulse.views import masked
+
+
+def sliding(
+    site: Site,
+    x: Signal,
+    *others: Signal,
+    apply: Callable[..., Any],
+    span: int,
+    before: int = 0,
+    stride: int = 1,
+    spread: int = 1,
+    fill: Any = 0,
+    axis: int | None = None,
+) -> Signal:
+    """The output of an operation whose frame `i` reads `span` frames of `x`, from `i * stride - before` on.
+
+    `x` is the operation's first input. Its frames are first set `spread` apart, and `fill` lies between
+    and around them. `apply(sides, frames, *others)` computes the operation on `frames`, with the pair of
+    paddings `sides`, which is `(0, 0)` unless they are spread. Time is on `axis` of the output.
+    """
+    if len(x.clocks) != 1 or any(other.clocks for other in others):
+        raise site.refuse(
+            f"its window is as long as {site.time}, or slides over several time axes. "
+            "Use a kernel of a fixed size, or a recurrence (lax.scan)."
+        )
+    source = site.plain(x, x.clock.axis)
+    ready = (source.ready * spread + before - span) // stride + 1
+    clock = site.clock(source.axis if axis is None else axis, ready)
+    if clock.rate * stride != source.rate * spread:
+        raise site.refuse(f"one pulse of {site.time} is not a whole number of its strides.", misfit=True)
+
+    def reach(window: Window) -> tuple[Window, int, int]:
+        start, stop = window.start * stride - before, (window.stop - 1) * stride - before + span
+        return spread_out(Window(window.rate, start, stop), spread, source.rate)
+
+    def frames(step: Step, windows: Windows, *arrays: Any) -> Any:
+        return apply(reach(windows[0])[1:], *arrays)
+
+    padded = masked(x, source.axis, site.extent(0, source.axis), fill, before=before > 0)
+    return site.signal(
+        [padded, *others], lambda ws: [(reach(ws[0])[0],), *[()] * len(others)], frames, [clock]
+    )
+
+
+def _with(padding: Sequence[Any], index: int, sides: tuple[int, int]) -> tuple[Any, ...]:
+    return (*padding[:index], sides, *padding[index + 1 :])
+
+
+@pulse_rule("conv_general_dilated")
+def _convolution(site: Site, x: Signal, kernel: Signal) -> Signal | list[Signal]:
+    params = site.params
+    inputs, kernels, outputs = params["dimension_numbers"]
+    spatial = [axis for axis in x.axes if axis in inputs[2:]]
+    if not spatial and not kernel.clocks and params["batch_group_count"] == 1:
+        return site.per_frame(x, kernel, axes=lambda index, axis: outputs[0] if axis == inputs[0] else None)
+    d = inputs.index(spatial[0]) - 2 if spatial else 0
+    if not spatial and not kernel.clocks:
+        raise site.refuse(f"it has {site.time} on an axis that it splits into groups.")
+    return sliding(
+        site,
+        x,
+        kernel,
+        apply=lambda sides, *arrays: site.bind(*arrays, padding=_with(params["padding"], d, sides)),
+        span=(kernel.shape[kernels[d + 2]] - 1) * int(params["rhs_dilation"][d]) + 1,
+        before=int(params["padding"][d][0]),
+        stride=int(params["window_strides"][d]),
+        spread=int(params["lhs_dilation"][d]),
+        axis=outputs[d + 2],
+    )
+
+
+@pulse_rule("reduce_window_sum", "reduce_window_max", "reduce_window_min", "reduce_window")
+def _pooling(site: Site, x: Signal, *others: Signal) -> Signal | list[Signal]:
+    params = site.params
+    names = ("window_dimensions", "window_strides", "base_dilation")
+    slides = [a for a in x.axes if any(params[name][a] != 1 for name in names) or any(params["padding"][a])]
+    if not slides:
+        return site.per_frame(x, *others)
+    if len(site.operation.outputs) > 1:
+        raise site.refuse("it pools several arrays at once. Pool each by itself.")
+    axis = slides[0]
+    return sliding(
+        site,
+        x,
+        *others,
+        apply=lambda sides, *arrays: site.bind(*arrays, padding=_with(params["padding"], axis, sides)),
+        span=(int(params["window_dimensions"][axis]) - 1) * int(params["window_dilation"][axis]) + 1,
+        before=int(params["padding"][axis][0]),
+        stride=int(params["window_strides"][axis]),
+        spread=int(params["base_dilation"][axis]),
+        fill=number(site, others[0]) if others else neutral(site.operation.kind.rsplit("_", 1)[1], x.dtype),
+    )
+
+
+def neutral(reduction: str, dtype: Any) -> np.ndarray:
+    """The value that changes no `sum`, `prod`, `max`, `min`, `logsumexp`, `and`, `or` or `xor`."""
+    if reduction in ("sum", "or", "xor", "prod"):
+        return np.asarray(reduction == "prod").astype(dtype)
+    if reduction == "and":
+        return ~np.zeros((), dtype)
+    if dtype == np.bool_:
+        return np.asarray(reduction == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(jnp.iinfo(dtype).max if reduction == "min" else jnp.iinfo(dtype).min, dtype)
+    return np.asarray(np.inf if reduction == "min" else -np.inf, dtype)
