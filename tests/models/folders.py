@@ -55,7 +55,7 @@ def byte_tokenizer():
 
 
 def talker(name="llama"):
-    """A sample with the byte tokenizer's vocabulary. It writes only small letters, and never ends."""
+    """A sample with the byte tokenizer's vocabulary. Its likeliest tokens are always small letters."""
     config, tensors = sample(name)
     rng = np.random.default_rng(0)
     is_letter = np.array([len(text) == 1 and "a" <= text <= "z" for text in TOKENS])

@@ -22,7 +22,7 @@ def dtypes(model):
     return {leaf.dtype.name for leaf in jax.tree.leaves(model)}
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert", "resnet"])
 def test_a_folder_gives_the_outputs_of_transformers(name):
     check(from_pretrained(SAMPLES / name), name)
 
@@ -88,6 +88,7 @@ def test_a_model_that_jaxrt_saved_loads_beside_its_config(tmp_path):
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights = False"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "not implement: scale_attn_by"),
         ("bert", {"position_embedding_type": "relative_key"}, "It has: 'absolute'"),
+        ("resnet", {"downsample_in_bottleneck": True}, "not implement: downsample_in_bottleneck"),
         ("bert", {"is_decoder": True}, "not implement: is_decoder"),
         ("bert", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
     ],

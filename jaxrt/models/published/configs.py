@@ -52,9 +52,10 @@ def read_config(options: Options) -> Config:
         **{family: partial(_llama, family) for family in ("llama", "mistral", "qwen2", "qwen3")},
         "gpt2": _gpt2,
         "bert": _bert,
+        "resnet": _resnet,
     }
     if "architecture" in options.values and "model_type" not in options.values:
-        config: Config = _resnet(options)
+        config: Config = _timm_resnet(options)
     else:
         config = options.choice("model_type", readers)(options)
         options.only("pruned_heads", {})
@@ -190,6 +191,21 @@ def _bert(options: Options) -> BertConfig:
 
 
 def _resnet(options: Options) -> ResNetConfig:
+    bottleneck = options.choice("layer_type", {"basic": False, "bottleneck": True}, "bottleneck")
+    width, depths = options.count("embedding_size", 64), options.get("depths", [3, 4, 6, 3])
+    if not isinstance(depths, list) or len(depths) > 16 or any(n not in range(1, DEEPEST) for n in depths):
+        raise options.invalid("depths", "a short list of whole numbers")
+    options.only("hidden_sizes", [(4 if bottleneck else 1) * width * 2**i for i in range(len(depths))])
+    options.only("hidden_act", "relu")
+    options.only("num_channels", 3)
+    # These choose what a backbone returns, and a classifier ignores them.
+    for name in ("stage_names", "out_features", "out_indices"):
+        options.get(name)
+    classes = len(options.section("id2label").values) or options.count("num_labels", 2)
+    return ResNetConfig(depths=tuple(map(int, depths)), bottleneck=bottleneck, width=width, classes=classes)
+
+
+def _timm_resnet(options: Options) -> ResNetConfig:
     depths, bottleneck = options.choice("architecture", _RESNETS)
     options.only("global_pool", "avg")
     options.only("num_features", 2048 if bottleneck else 512)

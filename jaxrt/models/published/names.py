@@ -101,6 +101,14 @@ BERT = Names(
 
 RESNET = Names(
     {
+        # transformers
+        r"^resnet\.embedder\.embedder\.": "stem.",
+        r"^resnet\.encoder\.(stages\.\d+)\.layers\.": r"\1.",
+        r"^classifier\.1\.": "head.",
+        r"\.layer\.": ".branch.",
+        r"\.convolution\.": ".conv.",
+        r"\.normalization\.": ".norm.",
+        # timm
         r"^conv1\.": "stem.conv.",
         r"^bn1\.": "stem.norm.",
         r"^fc\.": "head.",

@@ -28,6 +28,7 @@ LLAMA3 = {
 }
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
 GPT2 = {"vocab_size": 40, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 32}
+RESNET = {"embedding_size": 4, "hidden_sizes": [16, 32], "depths": [2, 1], "num_labels": 5}
 MODELS = {
     "llama": (
         hf.LlamaForCausalLM,
@@ -41,6 +42,7 @@ MODELS = {
     "qwen3": (hf.Qwen3ForCausalLM, {**DECODER, "tie_word_embeddings": True}),
     "gpt2": (hf.GPT2LMHeadModel, {**GPT2, "bos_token_id": 1, "eos_token_id": 2}),
     "bert": (hf.BertForMaskedLM, SIZES),
+    "resnet": (hf.ResNetForImageClassification, RESNET),
 }
 
 for name, (kind, options) in MODELS.items():
@@ -49,6 +51,9 @@ for name, (kind, options) in MODELS.items():
     for key, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and key.endswith("weight")
         parameter.data.normal_(float(is_scale), 0.3)
+    for key, buffer in model.named_buffers():
+        if "running" in key:
+            buffer.uniform_(0.5, 1.5)
     model.to(torch.bfloat16 if name == "qwen3" else torch.float32).save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     model, ids = kind.from_pretrained(folder, dtype=torch.float32), torch.randint(40, (2, 12))
@@ -56,6 +61,10 @@ for name, (kind, options) in MODELS.items():
         if name == "bert":
             mask, segments = torch.arange(12) < torch.tensor([[12], [7]]), torch.randint(2, (2, 12))
             inputs, outputs = [ids, mask, segments], model.bert(ids, mask, segments).last_hidden_state
+        elif name == "resnet":
+            images = torch.randn(2, 19, 16, 3)
+            inputs, outputs = [images], model(images.permute(0, 3, 1, 2)).logits
         else:
             inputs, outputs = [ids], model(ids).logits
-    np.savez(folder / "expected.npz", *(x.int().numpy() for x in inputs), outputs=outputs.numpy())
+    inputs = [(x if x.is_floating_point() else x.int()).numpy() for x in inputs]
+    np.savez(folder / "expected.npz", *inputs, outputs=outputs.numpy())

@@ -1,0 +1,73 @@
+import io
+import json
+
+import pytest
+
+from jaxrt.models import Generator, Sampling
+from tests.models import folders
+
+DRAWN = ["--temperature", 4, "--top-k", 9, "--top-p", 0.9, "--seed", 3]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return folders.write_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="module")
+def reply(folder):
+    generator = Generator.from_pretrained(folder)
+    sampling = Sampling(temperature=4, top_k=9, top_p=0.9, seed=3, max_tokens=8)
+    return lambda prompt, **how: "".join(generator.conversation(**how).reply(prompt, sampling))
+
+
+def test_a_saved_chat_resumes_with_its_own_capacity(cli, folder, reply, tmp_path):
+    first = ["hi", "--system", "be", "--capacity", 32, "--save-state", tmp_path]
+    status, start, note = cli("generate", folder, *first, *DRAWN, "--max-tokens", 3)
+    assert (status, note) == (0, "note: the reply was cut at --max-tokens.\n")
+    _, rest, _ = cli("generate", folder, "--resume", tmp_path, *DRAWN, "--max-tokens", 5)
+    assert start.strip() + rest == reply("hi", system="be") + "\n"
+
+
+def test_a_gguf_file_continues_standard_input_up_to_a_stop(cli, reply, tmp_path, monkeypatch):
+    file = folders.write_gguf(tmp_path / "model.gguf", *folders.talker(), folders.gguf_vocabulary())
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é\n".encode())))
+    whole = reply("é", chat=False)
+    assert cli("generate", file, "-", "--raw", "--stop", whole[4:7], *DRAWN) == (0, whole[:4] + "\n", "")
+
+
+def test_a_file_of_prompts_gives_json_lines_in_order(cli, folder, reply, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(b'\xef\xbb\xbf"a\\nb"\r\n\r\n{"prompt": "c"}\r\n"d"')
+    _, out, _ = cli(
+        "generate", folder, "--prompts", tmp_path / "in.jsonl", "--lanes", 2, *DRAWN, "--max-tokens", 8
+    )
+    want = [
+        {"prompt": prompt, "reply": reply(prompt), "ended": "max_tokens"} for prompt in ["a\nb", "c", "d"]
+    ]
+    assert [json.loads(line) for line in out.splitlines()] == want
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a prompt"),
+        (["hi", "--top-p", 2], "top_p is 2.0"),
+        (["hi", "--weight-dtype", "int3"], "int3"),
+        (["hi", "--compute-dtype", "int3"], "int3"),
+        (["hi", "--capacity", 65], "the model's context, 64"),
+        (["hi", "--save-state", "."], "is not a saved conversation"),
+        (["--resume", "absent"], "absent is not a saved conversation"),
+        (["--resume", "absent", "--raw"], "keeps its own"),
+        (["hi", "--prompts", "bad.jsonl"], "cannot be combined"),
+        (["--prompts", "bad.jsonl"], "line 2 of bad.jsonl"),
+        (["--prompts", "latin.txt"], "latin.txt is not UTF-8"),
+        (["--prompts", "blank.txt"], "blank.txt has no prompts"),
+    ],
+)
+def test_bad_arguments_give_one_message(cli, folder, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name, data in {"bad.jsonl": b'"a"\n{"text": "b"}', "latin.txt": b"\xe9", "blank.txt": b" \n"}.items():
+        (tmp_path / name).write_bytes(data)
+    status, out, error = cli("generate", folder, *arguments)
+    assert (status, out) == (1, "")
+    assert message in error
