@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrt.errors import Error, InputError
-from jaxrt.graph import evaluate
+from jaxrt.graph import Graph, evaluate
 from jaxrt.graph.liveness import Liveness
 from jaxrt.optimize import Target, optimize
 from jaxrt.runtime.lanes import with_pause
@@ -37,7 +37,7 @@ class Program:
             placement,
         )
         self.written = [index for index, name in enumerate(layout.buffers) if name in graph.updates]
-        reusable = Liveness(graph).reusable
+        reusable = Liveness(graph).reusable - _written_afresh(graph)
         self.donated = [
             i for i, name in enumerate(layout.buffers) if name in reusable and i >= layout.first_large
         ]
@@ -120,6 +120,13 @@ class Runnable:
 
 
 LOST = "The session's state was lost in a turn that failed or was interrupted: reset() it, or restore one."
+
+
+def _written_afresh(graph: Graph) -> set[str]:
+    """The state that a foreign call writes beside its old value. To reuse that buffer, XLA would copy."""
+    calls = (op for op in graph.operations if op.kind == "ffi_call" and not op.params["input_output_aliases"])
+    written = {value for operation in calls for value in operation.outputs}
+    return {name for name, value in graph.updates.items() if value in written}
 
 
 def _with_lanes(struct: jax.ShapeDtypeStruct, lanes: int | None) -> jax.ShapeDtypeStruct:

@@ -12,12 +12,22 @@ from jaxrt.optimize.fuse.tensors import Tensor, reshape
 _MOST_STACKED = 1 << 22
 """Stacked outputs may lie in the arena, which a thread keeps."""
 
+_TINY_STEP, _MOST_TINY_ROUNDS = 512, 512
+"""XLA compiles a loop over so few bytes into one function, whose rounds are quicker than the machine's."""
+
 
 def _is_small(operation: Operation) -> bool:
     step = prune(body(operation.params["jaxpr"]))
     # Each round copies the carry and its outputs, where XLA can update a large carry in place.
     small = fits(step.outputs, MOST_ELEMENTS) and fits(operation.outputs, _MOST_STACKED)
-    return small and operation.params["length"] > 0 and all(map(is_supported, step.operations))
+    tiny = sum(value.nbytes for value in (*step.inputs, *step.outputs)) <= _TINY_STEP
+    length = operation.params["length"]
+    return (
+        small
+        and length > 0
+        and not (tiny and length > _MOST_TINY_ROUNDS)
+        and all(map(is_supported, step.operations))
+    )
 
 
 @rule("scan", accepts=_is_small, gain=32)

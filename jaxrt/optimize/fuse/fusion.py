@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrt import kernels
@@ -21,6 +22,9 @@ from jaxrt.optimize.fuse.weights import pack_weights
 _MOST_WEIGHTS = 1 << 23
 """Bytes. One core streams no more than this from its caches as fast as several would from memory."""
 
+_MOST_WIDENED = 1 << 14
+"""A narrow weight with more elements is better read as it is, by the kernel for products."""
+
 _HEAVY = (*PRODUCTS, "filled", "reduce_window_sum", "reduce_window_max")
 
 
@@ -32,7 +36,10 @@ def is_small(graph: Graph, target: Target) -> bool:
     """Whether `fuse` will take all of a graph's heavy work, so that other kernels would only split it up."""
     if not _is_on(target) or target.weight_dtype or target.compute_dtype:
         return False
-    light = sum(value.nbytes for value in graph.weights.values()) <= _MOST_WEIGHTS
+    weights = graph.weights.values()
+    if any(_is_narrow(weight) and weight.size > _MOST_WIDENED for weight in weights):
+        return False
+    light = sum(weight.nbytes for weight in weights) <= _MOST_WEIGHTS
     return light and all(is_supported(op) for op in graph.operations if op.kind in _HEAVY)
 
 
@@ -42,7 +49,7 @@ def fuse(program: Optimized, target: Target) -> Optimized:
         return program
     graph, recipes = program.graph, dict(program.recipes)
     weights, readers, results = dict(graph.weights), graph.consumers(), set(graph.results)
-    packable = {value: name for name, value in weights.items() if value.size <= MOST_COPIED}
+    packable = _packable(graph)
     operations: list[Operation] = []
     replacements: dict[Value, Value] = {}
     for region in partition(graph):
@@ -72,6 +79,22 @@ def fuse(program: Optimized, target: Target) -> Optimized:
 
 def _is_on(target: Target) -> bool:
     return target.native and kernels.available(FAMILY)
+
+
+def _packable(graph: Graph) -> dict[Value, str]:
+    """The values to copy into a pack, with the weight of each: small ones, and tiny narrow ones widened."""
+    names = {value: name for name, value in graph.weights.items()}
+    packable = {value: name for value, name in names.items() if value.size <= MOST_COPIED}
+    for operation in graph.operations:
+        if operation.kind == "convert_element_type" and operation.outputs[0].dtype == np.float32:
+            (weight,) = operation.inputs
+            if weight in names and _is_narrow(weight) and weight.size <= _MOST_WIDENED:
+                packable[operation.outputs[0]] = names[weight]
+    return packable
+
+
+def _is_narrow(weight: Value) -> bool:
+    return weight.dtype in (jnp.bfloat16, np.float16, np.int8)
 
 
 def _lower(

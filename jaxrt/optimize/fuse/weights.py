@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from jaxrt.kernels.machine import ALIGNMENT, Buffer, View, aligned
 from jaxrt.optimize.contract import Recipe
 from jaxrt.optimize.fuse.builder import Builder, to_words
+from jaxrt.optimize.fuse.rules import WORDS
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def pack_weights(builder: Builder) -> Pack | None:
     sources = tuple(dict.fromkeys(name for _, name, _ in parts))
 
     def make(*weights: Any) -> NDArray[np.int32]:
-        originals = dict(zip(sources, map(to_words, weights), strict=True))
+        originals = dict(zip(sources, map(_words, weights), strict=True))
         packed = np.zeros(size, np.int32)
         for offset, name, views in parts:
             words = originals[name]
@@ -57,3 +58,7 @@ def pack_weights(builder: Builder) -> Pack | None:
     layout = repr([(offset, name, [view[1:] for view in views]) for offset, name, views in parts])
     digest = hashlib.blake2b(layout.encode(), digest_size=10).hexdigest()
     return Pack(f"fused({sources[0]}#{digest})", Recipe(sources, make), Buffer(size), offsets)
+
+
+def _words(weight: Any) -> NDArray[np.int32]:
+    return to_words(weight, weight.dtype if weight.dtype in WORDS else np.float32)

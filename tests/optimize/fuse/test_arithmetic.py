@@ -7,8 +7,8 @@ from tests.optimize.fuse.checks import check, normal
 
 EDGES = np.float32(
     [0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 1e-20, -1e-20, 3e38, -3e38, 2**31, -(2**31), 2**23 + 1, 88.5]
-    + [-80, 0.49999997, np.inf, -np.inf, np.nan]
 )
+EDGES = np.append(EDGES, np.float32([-80, 0.49999997, np.inf, -np.inf, np.nan]))
 INTEGERS = np.int32([0, 1, -1, 2, 7, -7, 100, 2**31 - 1, -(2**31)])
 WIDE = np.concatenate([np.geomspace(1e-12, 80, 1000), -np.geomspace(1e-12, 80, 1001)]).astype(np.float32)
 

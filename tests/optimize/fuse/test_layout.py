@@ -42,7 +42,7 @@ def moved(random, x):
 def test_random_chains_of_moves_are_exact(seed):
     def model(x, w):
         random, results = np.random.default_rng(seed), []
-        for y in (x, w, x, x * w):
+        for y in (x, w, x, x - w):
             for _ in range(8):
                 y = moved(random, y)
             results += y, y + 1
