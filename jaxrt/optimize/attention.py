@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,8 +15,10 @@ from jaxrt.kernels.attention import Layout, attention
 from jaxrt.optimize.editor import Editor
 from jaxrt.optimize.moves import Move, as_move
 from jaxrt.optimize.patterns import scaling
+from jaxrt.optimize.prefixes import filled_count
 from jaxrt.optimize.products import LARGE_WORK, has_native_products
-from jaxrt.optimize.softmax import DEPTH, Attention, Side, find_attention
+from jaxrt.optimize.scores import DEPTH, Attention, Side
+from jaxrt.optimize.softmax import find_attention
 from jaxrt.optimize.views import View, Window, windows
 
 
@@ -32,21 +33,9 @@ def native_attention(editor: Editor) -> None:
                 _replace(editor, found)
 
 
-def filled_count(editor: Editor, side: Side, key_axis: int) -> Value | None:
-    """How many keys matter, if keys or values are a whole cache along `key_axis`."""
-    for window in windows(editor, side.value):
-        if window.filled is not None:
-            marker, cache = window.filled
-            frames, keys = cache.axes[marker.params["axis"]], window.view.axes[side.labels.index(key_axis)]
-            # A slice that starts later in the cache is shorter, so equal offsets mean the same frames.
-            return marker.inputs[1] if marker.inputs[1].ndim == 0 and np.array_equal(frames, keys) else None
-    return None
-
-
 def _replace(editor: Editor, found: Attention) -> None:
     shape, key_axis, masked = found.shape, found.key_axis, found.mask_axes(editor)
-    scale = math.prod(adjustment.factor for adjustment in found.adjustments)
-    q = found.q
+    q, scale = found.q, found.scale
     while editor.only_reader(q.value) and (scaled := scaling(editor, editor.producer(q.value))):
         q, scale = replace(q, value=scaled[0]), scale * scaled[1]
 
@@ -80,21 +69,12 @@ def _replace(editor: Editor, found: Attention) -> None:
         shape=result.shape,
     )
 
-    def compact_masks(*operands: Any) -> list[jax.Array]:
-        keep, bias = found.masks(*operands)
-        units = [axis for axis in range(len(shape)) if axis not in order]
-        corner = tuple(map(slice, extent))
-        return [x.transpose(*order, *units)[corner] for x in (keep.astype(jnp.int8), bias)]
-
     def run(*arrays: Any) -> Any:
         count = arrays[5] if arrays[5:] else np.int32(layout.keys)
         return finish(attention(*arrays[:5], count, layout=layout, scale=scale))
 
-    operands = [x for adjustment in found.adjustments for x in adjustment.operands]
-    recipe = tuple(replace(adjustment, operands=()) for adjustment in found.adjustments)
-    masks = editor.emit(compact_masks, *operands, key=(recipe, shape, order, extent))
-    count = filled_count(editor, found.k, key_axis)
-    counts = [count] if count is not None and filled_count(editor, found.v, key_axis) is not None else []
+    masks = found.compact_masks(editor, order, extent)
+    counts = filter(None, [filled_count(editor, found)])
     editor.replace(result, run, *(window.base for window in places), *masks, *counts)
 
 

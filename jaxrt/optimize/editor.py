@@ -74,6 +74,10 @@ class Editor:
     def is_result(self, value: Value) -> bool:
         return value in self._results
 
+    def is_replaced(self, value: Value) -> bool:
+        """Whether an edit has replaced `value`. Reading what it was made from would undo that."""
+        return value in self._replaced
+
     def is_weight(self, value: Value) -> bool:
         return value in self._names
 

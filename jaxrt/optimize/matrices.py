@@ -100,7 +100,7 @@ def quantize(matrix: jax.Array) -> jax.Array:
 
 def step(matrix: jax.Array) -> jax.Array:
     largest = jnp.max(jnp.abs(matrix.astype(jnp.float32)), axis=0)
-    return jnp.where(largest == 0, 1.0, largest / 127)
+    return jnp.where(jnp.isfinite(matrix).all(0), jnp.where(largest == 0, 1.0, largest / 127), jnp.nan)
 
 
 def steps(editor: Editor, matrix: Matrix) -> Value:

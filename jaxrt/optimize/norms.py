@@ -1,5 +1,6 @@
 """Finds layer norms and RMS norms of the last axis, and hands each to one kernel."""
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -73,7 +74,9 @@ def _replace(editor: Editor, norm: _Norm, root: Operation) -> None:
             bias = others[0]
         elif reader.kind != ("div" if divides else "mul") or (divides and reader.inputs[1] is not value):
             break
-        elif not has_x and (_centred(editor, others[0]) if norm.centred else others[0]) is x:
+        elif (not has_x and _is_numerator(editor, others[0], norm)) or (
+            not has_x and scale is None and (scale := _scale_of_numerator(editor, others[0], norm))
+        ):
             divides, has_x = False, True
         elif scale is None and _is_feature(editor, others[0], x):
             divides, scale = False, others[0]
@@ -86,6 +89,19 @@ def _replace(editor: Editor, norm: _Norm, root: Operation) -> None:
         like = jax.ShapeDtypeStruct((2, x.shape[-1]), jnp.float32)
         affine = editor.derive(f"affine{like.shape[1]}", partial(_stacked, like.shape[1]), *parts, like=like)
         editor.replace(result, partial(normalize, centred=norm.centred, epsilon=norm.epsilon), x, affine)
+
+
+def _is_numerator(editor: Editor, value: Value, norm: _Norm) -> bool:
+    return (_centred(editor, value) if norm.centred else value) is norm.x
+
+
+def _scale_of_numerator(editor: Editor, value: Value, norm: _Norm) -> Value | None:
+    """The scale, if it is applied before the division."""
+    product = editor.producer(value, "mul")
+    for numerator, scale in itertools.permutations(product.inputs if product else (), 2):
+        if _is_numerator(editor, numerator, norm) and _is_feature(editor, scale, norm.x):
+            return scale
+    return None
 
 
 def _maker(editor: Editor, value: Value | None, *kinds: str) -> Operation | None:

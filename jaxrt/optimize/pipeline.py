@@ -14,6 +14,7 @@ from jaxrt.optimize.fuse import fuse, is_small
 from jaxrt.optimize.norms import native_norms
 from jaxrt.optimize.pooling import native_pooling
 from jaxrt.optimize.precision import lower_precision
+from jaxrt.optimize.prefixes import attend_to_prefixes
 from jaxrt.optimize.products import native_products
 from jaxrt.optimize.scans import hoist_from_scans, merge_scans
 from jaxrt.optimize.simplify import simplify
@@ -32,10 +33,11 @@ KERNELS: tuple[Pass, ...] = (
 PASSES: tuple[Pass, ...] = (
     # Rewrites that help on any device.
     simplify,
-    fold_batch_norm,
     hoist_from_scans,
     merge_scans,
     *KERNELS,
+    fold_batch_norm,  # After the kernels, which scale their results instead.
+    attend_to_prefixes,
     lower_precision,
     # Whatever still depends only on weights is computed at plan time.
     fold_weights,

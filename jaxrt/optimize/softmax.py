@@ -1,84 +1,15 @@
 """Recognises softmax attention: a product, scaling and masking, a softmax, and a second product."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.graph import Operation, Value
 from jaxrt.optimize.editor import Editor
 from jaxrt.optimize.matrices import is_float_product
-from jaxrt.optimize.moves import Move, as_move, undo
-from jaxrt.optimize.patterns import is_reshape, other_axes, reshaped_axes, scaling, varying, with_scalar
+from jaxrt.optimize.moves import Move, as_move
+from jaxrt.optimize.patterns import is_reshape, other_axes, scaling, with_scalar
+from jaxrt.optimize.scores import DEPTH, Adjustment, Attention, Side
 from jaxrt.optimize.views import View
-
-
-@dataclass(frozen=True)
-class Adjustment:
-    """One thing done to the scores, after `moves` have rearranged them."""
-
-    kind: str
-    """`scale` by `factor`, `add` an operand, or `keep` or `drop` where a first operand is true."""
-    operands: tuple[Value, ...] = ()
-    factor: float = 1.0
-    moves: tuple[Move, ...] = ()
-
-
-@dataclass(frozen=True)
-class Side:
-    """A tensor of an attention, with the axis of the scores that each of its axes runs along."""
-
-    value: Value
-    labels: tuple[int | None, ...]
-    """`DEPTH` for the channels, and `None` for a unit axis."""
-
-    def axis(self, label: int | None) -> int | None:
-        return self.labels.index(label) if label is not None and label in self.labels else None
-
-
-DEPTH = -1
-
-
-@dataclass(frozen=True)
-class Attention:
-    shape: tuple[int, ...]
-    """That of the scores, as the first product gives them."""
-    key_axis: int
-    q: Side
-    k: Side
-    v: Side
-    out: Side
-    adjustments: tuple[Adjustment, ...]
-
-    def mask_axes(self, editor: Editor) -> frozenset[int]:
-        """The axes of the scores along which `masks` may vary."""
-        found: frozenset[int] = frozenset()
-        for adjustment in self.adjustments:
-            axes = frozenset().union(*(varying(editor, x) for x in adjustment.operands))
-            for move in reversed(adjustment.moves):
-                axes = frozenset(move.order[axis] for axis in reshaped_axes(axes, move.after, move.between))
-            found |= axes
-        return found
-
-    def masks(self, *operands: Any) -> tuple[jax.Array, jax.Array]:
-        """`keep` and `bias`, such that the softmax is of `bias + where(keep, scale * scores, 0)`."""
-        keep, bias = jnp.ones(self.shape, bool), jnp.zeros(self.shape, jnp.float32)
-        given = iter(operands)
-        for adjustment in self.adjustments:
-            shape = adjustment.moves[-1].after if adjustment.moves else self.shape
-            arrays = [
-                undo(adjustment.moves, jnp.broadcast_to(next(given), shape)) for _ in adjustment.operands
-            ]
-            if adjustment.kind == "scale":
-                bias = bias * np.float32(adjustment.factor)
-            elif adjustment.kind == "add":
-                bias = bias + arrays[0]
-            else:
-                kept = arrays[0] if adjustment.kind == "keep" else ~arrays[0]
-                keep, bias = keep & kept, jnp.where(kept, bias, arrays[1])
-        return keep, bias
 
 
 def find_attention(editor: Editor, last: Operation) -> Attention | None:

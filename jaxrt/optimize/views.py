@@ -81,6 +81,8 @@ def windows(editor: Editor, value: Value) -> Iterator[Window]:
     """The ways to see `value` in a buffer, from the earliest buffer to the value itself."""
     path = [value]
     while (operation := editor.producer(path[-1])) and (as_move(operation) or operation.kind in _SELECTING):
+        if editor.is_replaced(path[-1]):
+            break
         path.append(operation.inputs[0])
     while path:
         base = path.pop()

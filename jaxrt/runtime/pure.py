@@ -1,5 +1,6 @@
 """The pure form of a plan, for use under JAX's transformations."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ class PureSteps:
         self._engine, self._trace = engine, trace
         self._steps: Cache[Callable[..., Any]] = Cache(PROGRAMS)
 
+    @functools.cached_property
+    def _weights(self) -> dict[str, jax.Array]:
+        """Held from the first step on, since the plan may have to rebuild them from their packed form."""
+        return dict(self._engine.weights)
+
     def __call__(
         self, state: SessionState, inputs: Sequence[Any], weights: Mapping[str, Any] | None
     ) -> tuple[SessionState, Any]:
@@ -34,7 +40,7 @@ class PureSteps:
             )
         engine, signature = self._engine, self._engine.model.signature
         arrays, shapes = signature.accept(inputs)
-        values = {**engine.weights, **fitted(weights or {}, engine.weights.structs, "weight")}
+        values = {**self._weights, **fitted(weights or {}, engine.weights.structs, "weight")}
         step = self._steps.get(shapes, lambda: self._jitted(signature.solve(shapes)))
         fields = dict(state.inputs), dict(state.resolved_symbols), dict(state.tensors), dict(state.states)
         result: tuple[SessionState, Any] = step(values, SessionState(*fields, state.turns).clone(), arrays)

@@ -1,0 +1,24 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxrt.kernels.rows import normalize
+from tests.optimize.passes import needs_kernels, normal
+
+
+@pytest.mark.parametrize(("width", "centred"), [(1, False), (7, True), (131, False), (131, True)])
+def test_a_norm_equals_numpys_and_keeps_nan_in_its_row(instructions, width, centred):
+    x, affine = normal(0, (70, width), (2, width))
+    x += 3
+    x[5, -1], x[9, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        y = x - centred * x.mean(-1, keepdims=True, dtype=float) if centred else x.astype(float)
+        wanted = y / np.sqrt(np.mean(y**2, -1, keepdims=True) + 0.01) * affine[0] + affine[1]
+    found = jax.jit(lambda *a: normalize(*a, centred=centred, epsilon=0.01))(x, affine)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@needs_kernels
+def test_a_scale_of_another_width_is_an_error():
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="must be .2, width"):
+        np.asarray(normalize(*normal(0, (3, 8), (2, 7)), centred=True, epsilon=0.1))

@@ -1,0 +1,65 @@
+"""Runs chosen passes alone on a function `fn(weights, *inputs)`, to compare with the function itself."""
+
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+
+from jaxrt import kernels
+from jaxrt.graph import evaluate, prune, trace
+from jaxrt.optimize import Optimized, Target
+from jaxrt.optimize.editor import Editor
+
+needs_kernels = pytest.mark.skipif(
+    not kernels.available("product"), reason="the kernels are not built, or off"
+)
+
+
+def normal(seed, *shapes, scale=1.0):
+    rng = np.random.default_rng(seed)
+    return [(rng.normal(size=shape) * scale).astype(np.float32) for shape in shapes]
+
+
+class Rewritten:
+    def __init__(self, passes, fn, weights, *inputs, platform="cpu", native=True, **options):
+        self.fn, self.weights, self.inputs = fn, weights, inputs
+        target = Target(platform, native, **options)
+        graph = trace(lambda w, _, x: ({}, jax.tree.leaves(fn(w, *x))), weights, {}, inputs)
+        program = Optimized(prune(graph))
+        for rewrite in passes:
+            editor = Editor(program, weights, target)
+            rewrite(editor)
+            program = editor.finish()
+        self.graph, self.recipes = program.graph, program.recipes
+        self.kinds = Counter(operation.kind for operation in self.graph.operations)
+        self._run = jax.jit(lambda values, *x: evaluate(self.graph, values, {}, x)[1])
+        self._reference = jax.jit(fn)
+
+    def derived(self, weights=None):
+        def value(name):
+            recipe = self.recipes.get(name)
+            return recipe.make(*map(value, recipe.sources)) if recipe else (weights or self.weights)[name]
+
+        return {name: value(name) for name in self.graph.weights}
+
+    def __call__(self, *inputs, weights=None):
+        return self._run(self.derived(weights), *(inputs or self.inputs))
+
+    def check(self, *inputs, weights=None, tolerance=2e-5):
+        wanted = self._reference(weights or self.weights, *(inputs or self.inputs))
+        assert_close(self(*inputs, weights=weights), wanted, tolerance)
+        return self
+
+    def check_lanes(self, *inputs, axes=0):
+        """As a pool runs it: mapped over the inputs, and not the weights."""
+        found = jax.jit(jax.vmap(lambda *x: self(*x), axes))(*inputs)
+        assert_close(found, jax.jit(jax.vmap(lambda *x: self.fn(self.weights, *x), axes))(*inputs), 2e-5)
+
+
+def assert_close(found, wanted, tolerance):
+    """NaN and infinity must be in the same places."""
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
