@@ -12,7 +12,6 @@ from jaxrt.formats.span import Cursor, Span
 
 _BEST_DEFLATE_RATIO = 1032
 _CHUNK = 1 << 20
-_SPARE_MEMBERS = 100
 
 
 class Archive:
@@ -58,8 +57,7 @@ def _check_directory(span: Span) -> None:
     tail = span.part(max(span.size - 66_000, 0)).read()
     if (at := tail.rfind(b"PK\x06\x06")) >= 0 and tail[at + 56 : at + 60] == b"PK\x06\x07":
         count, size = struct.unpack_from("<QQ", tail, at + 32)
-        if count > _SPARE_MEMBERS:
-            check_count(count - _SPARE_MEMBERS)
+        check_count(count)
         check_header(size)
 
 

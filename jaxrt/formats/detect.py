@@ -25,8 +25,8 @@ _MSGPACK_STARTS = bytes([*range(0x80, 0xA0), 0xC7, 0xC8, 0xC9, 0xD8, 0xDC, 0xDD,
 
 def detect(head: bytes) -> str:
     """The kind of file that starts with `head`. If it is no checkpoint, the error says what it is."""
-    if not head:
-        raise CheckpointError("it is empty. If it is a download, fetch it again.")
+    if len(head) < 2:
+        raise CheckpointError("it is empty or cut short. If it is a download, fetch it again.")
     # This goes first because the length of a safetensors header can spell a short magic number.
     if head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{") and not head.startswith(b"GGUF"):
         return "safetensors"
@@ -43,12 +43,12 @@ def detect(head: bytes) -> str:
         raise CheckpointError("it is a tar archive. Unpack it first.")
     if text.startswith(b"{"):
         return "index"
-    if head[8:10] == b'{"' and b'"data_offsets"' in head:
-        return "safetensors"
     if head[0] in _MSGPACK_STARTS:
         return "msgpack"
     if head[0] in b"\x08\x12\x3a":  # The tags of a model's IR version, producer and graph
         return "onnx"
+    if head[8:10] in (b'{"', b"{}"):  # The reader will refuse the length of this header.
+        return "safetensors"
     raise CheckpointError(
         f"it starts with {head[:24]!r}, so it is cut short or not a checkpoint. The formats are "
         "safetensors, PyTorch, GGUF, npy, npz, ONNX, Keras, Flax msgpack and Orbax."

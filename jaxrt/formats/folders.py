@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from jaxrt.errors import CheckpointError
 
 # Best first: a model is often published in several formats at once.
-_USUAL_NAMES = (
+USUAL_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
@@ -41,7 +41,7 @@ def shard_names(name: str) -> list[str]:
 def choose_weights(names: Iterable[str]) -> list[str]:
     """The one file, index or set of shards that holds the model; empty if the names suggest none."""
     names = sorted(name for name in names if not _NOT_WEIGHTS.match(name))
-    for name in _USUAL_NAMES:
+    for name in USUAL_NAMES:
         if name in names:
             return [name]
     for suffixes in _SUFFIXES:

@@ -14,6 +14,7 @@ from jaxrt.formats.shards import read_index
 
 SCHEME = "hf://"
 
+_TIMEOUT_SECONDS = 20
 _ADDRESS = re.compile(r"(?P<repository>[^/@]+(/[^/@]+)?)(@(?P<revision>[^/]+))?(/(?P<path>.+?))?/?")
 _COMPANIONS = re.compile(
     r"(config|generation_config|preprocessor_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
@@ -63,7 +64,8 @@ class _Repository:
         self.failure = ""
         try:
             with _explained():
-                self.names: list[str] = self._hub.list_repo_files(name, revision=revision)
+                listed = self._hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).siblings
+                self.names: list[str] = [file.rfilename for file in listed]
         except CheckpointError as error:
             self.failure = str(error)
             self._cached = self._snapshot()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from jaxrt.errors import CheckpointError
 from jaxrt.formats.checkpoint import Contents
-from jaxrt.formats.limits import check_depth, check_header
+from jaxrt.formats.limits import check_count, check_depth, check_header
 from jaxrt.formats.span import Cursor, Span
 from jaxrt.formats.tree import read_tree
 from jaxrt.tensor import RawTensor, SrcDtype
@@ -65,8 +65,8 @@ class _Parser:
             return self.cursor.take(size).decode(errors="replace")
         check_depth(depth - 3)  # The shape of a leaf lies three levels below the leaf's map.
         if kind == "list":
-            return [self.value(depth + 1) for _ in range(size)]
-        entries = {self._key(depth): self.value(depth + 1) for _ in range(size)}
+            return [self._member(size, depth) for _ in range(size)]
+        entries = {_text(self.value(depth + 1)): self._member(size, depth) for _ in range(size)}
         if len(entries) < size:
             raise CheckpointError("it is damaged: one of its maps has a key twice")
         return _joined(entries) if _CHUNKED in entries else entries
@@ -83,8 +83,11 @@ class _Parser:
         kind, code = _SIZED[tag]
         return kind, self.cursor.number(">" + code)
 
-    def _key(self, depth: int) -> str:
-        return _text(self.value(depth + 1))
+    def _member(self, siblings: int, depth: int) -> Any:
+        value = self.value(depth + 1)
+        if isinstance(value, RawTensor):
+            check_count(siblings)  # Refuses a container of too many arrays at its first one.
+        return value
 
     def _extension(self, size: int, depth: int) -> Any:
         code = self.cursor.take(1)[0]

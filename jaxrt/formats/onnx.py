@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from jaxrt.errors import CheckpointError, require
 from jaxrt.formats.checkpoint import Contents
-from jaxrt.formats.limits import blame, check_depth
+from jaxrt.formats.limits import blame, check_count, check_depth
 from jaxrt.formats.paths import inside
 from jaxrt.formats.protobuf import Message
 from jaxrt.formats.span import File, Span
@@ -38,7 +38,7 @@ _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _LOCATION = 1, 2, 8, 9, 13,
 
 def read(span: Span) -> Contents:
     model = Message(span)
-    if not model.has(_MODEL_GRAPH) or not (model.has(_MODEL_OPSETS) or model.integer(1) in (1, 2)):
+    if not model.count(_MODEL_GRAPH) or not (model.count(_MODEL_OPSETS) or model.integer(1) in (1, 2)):
         raise CheckpointError("it starts like an ONNX model but has no graph or opset, so it is cut short")
     metadata: dict[str, Any] = {
         key: model.text(field) for field, key in _MODEL_TEXTS.items() if model.text(field)
@@ -47,6 +47,7 @@ def read(span: Span) -> Contents:
     contents = Contents("onnx", metadata=metadata)
     external: dict[Path, File] = {}
     for graph, scope in _graphs(next(model.messages(_MODEL_GRAPH)), "", 1):
+        check_count(len(contents.tensors) + graph.count(_GRAPH_INITIALIZERS))
         for sparse in graph.messages(_GRAPH_SPARSE):
             contents.skipped[next(sparse.messages(1)).text(_NAME)] = "a sparse tensor"
         for tensor in graph.messages(_GRAPH_INITIALIZERS):

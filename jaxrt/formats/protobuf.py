@@ -29,8 +29,9 @@ class Message:
             else:
                 raise CheckpointError("it is damaged, or not a checkpoint: it is not valid protobuf")
 
-    def has(self, field: int) -> bool:
-        return field in self._parts or field in self._integers
+    def count(self, field: int) -> int:
+        """How many messages or strings the field has."""
+        return len(self._parts.get(field, ()))
 
     def integer(self, field: int) -> int:
         return self._integers.get(field, [0])[-1]

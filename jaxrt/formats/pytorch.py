@@ -6,7 +6,7 @@ from typing import Any
 from jaxrt.errors import CheckpointError
 from jaxrt.formats.archive import Archive
 from jaxrt.formats.checkpoint import Contents
-from jaxrt.formats.limits import check_depth
+from jaxrt.formats.limits import check_count, check_depth, check_header
 from jaxrt.formats.pickled_numpy import as_bytes, numpy_value
 from jaxrt.formats.pickled_torch import Storage, torch_view, view_tensor
 from jaxrt.formats.pickles import Call, Name, unpickle
@@ -26,6 +26,7 @@ def read_archive(archive: Archive, name: str) -> Contents:
     folder = name.removesuffix(PICKLE)
     pickled = archive.open(name)
     if archive.members[name].compress_type:
+        check_header(pickled.size)
         pickled = Memory(pickled.source.path, pickled.read()).span()
     root = unpickle(Cursor(pickled, buffered=1 << 16), Storage.from_id)
     big_endian = (
@@ -69,7 +70,9 @@ def _contents(root: Any, pickled: Span, storage: Callable[[str], Span], big_endi
     # Objects are placeholders, and are searched only if the file has no other tensors: it is a whole model.
     for children in (_children, _object_children):
         contents, has_views = Contents("pytorch"), False
-        for name, leaf in named_leaves(root, children):
+        leaves = list(named_leaves(root, children))
+        check_count(sum(isinstance(leaf, Call) and leaf.name.startswith("torch._") for _, leaf in leaves))
+        for name, leaf in leaves:
             leaf = _unwrapped(leaf)
             if not isinstance(leaf, Call | Name):
                 add_leaf(contents, name, leaf)

@@ -10,7 +10,7 @@ from jaxrt.formats import gguf, hub, keras, msgpack, npy, onnx, orbax, pytorch, 
 from jaxrt.formats.atomic import current
 from jaxrt.formats.checkpoint import Checkpoint, Contents
 from jaxrt.formats.detect import HEAD_BYTES, detect
-from jaxrt.formats.folders import choose_weights, shard_names
+from jaxrt.formats.folders import USUAL_NAMES, choose_weights, shard_names
 from jaxrt.formats.limits import blame, check_header
 from jaxrt.formats.paths import PathLike, absolute, inside, is_remote
 from jaxrt.formats.span import File, Span
@@ -49,7 +49,7 @@ def open_checkpoint(source: PathLike | Sequence[PathLike] | Mapping[Any, Any]) -
         with blame(label):
             return Checkpoint(label, _read_shards([_located(shard) for shard in source]))
     raise CheckpointError(
-        f"cannot open a {type(source).__name__} as a checkpoint. Pass a path, a list of paths, "
+        f"cannot open this {type(source).__name__} as a checkpoint. Pass a path, a list of paths, "
         '"hf://owner/name" or a mapping of arrays.'
     )
 
@@ -77,10 +77,9 @@ def _read_folder(folder: Any) -> Contents:
             return orbax.read(step)
         raise CheckpointError("no Orbax checkpoint is there. Other formats must be copied to a local disk.")
     names = sorted(path.name for path in folder.iterdir() if not path.is_dir())
-    chosen = choose_weights(names)
-    if not chosen and (step := orbax.newest_step(folder)):
+    if set(names).isdisjoint(USUAL_NAMES) and (step := orbax.newest_step(folder)):
         return orbax.read(step)
-    chosen = chosen or [name for name in names if _looks_like_weights(folder, name)]
+    chosen = choose_weights(names) or [name for name in names if _looks_like_weights(folder, name)]
     if not chosen:
         raise CheckpointError(f"the folder holds no checkpoint. Its files: {', '.join(names[:20]) or 'none'}")
     if chosen[1:] and chosen != shard_names(chosen[0]):

@@ -81,7 +81,8 @@ class RawTensor:
     def read(self) -> NDArray[np.uint8]:
         """The stored bytes in a new buffer, which belongs to the caller. Nothing is kept."""
         try:
-            return self._checked(self._load()) if self._data is None else aligned_copy(self._data)
+            data = self._checked(self._load()) if self._data is None else self._data
+            return data if data is not self._data and data.flags.writeable else aligned_copy(data)
         except MemoryError:
             raise CheckpointError(f"{self!r} takes {self.nbytes:,} bytes, more memory than is free") from None
 

@@ -23,14 +23,15 @@ class FakeHub:
             kind
         )
 
-    def list_repo_files(self, repository, revision):
+    def model_info(self, repository, revision, timeout):
         if not self.online:
             raise ConnectionError("no route")
         if repository != "owner/name":
             error = OSError("Repository Not Found\nRequest 1")
             error.response = types.SimpleNamespace(status_code=404)
             raise error
-        return [str(path.relative_to(self.served)) for path in self.served.rglob("*") if path.is_file()]
+        names = [str(path.relative_to(self.served)) for path in self.served.rglob("*") if path.is_file()]
+        return huggingface_hub.ModelInfo(id=repository, siblings=[{"rfilename": name} for name in names])
 
     def hf_hub_download(self, repository, name, revision):
         home = self.cache / "models--owner--name"
@@ -45,7 +46,7 @@ class FakeHub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fake.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", fake.cache)
     for name in ("config.json", "tokenizer.json", "README.md", "extra/notes.json"):

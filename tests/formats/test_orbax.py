@@ -46,6 +46,7 @@ def test_a_run_gives_its_newest_finished_step(tmp_path):
         for step in (9, 10):
             manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step)}))
     shutil.copytree(tmp_path / "9", tmp_path / "11.orbax-checkpoint-tmp")
+    np.savez(tmp_path / "metrics.npz", loss=np.ones(2))
     assert_holds(tmp_path, {"default.w": np.full(2, 10)})
     assert_refused(tmp_path / "11.orbax-checkpoint-tmp", "never finished")
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 from jaxrt import CheckpointError, RawTensor, open_checkpoint
-from jaxrt.formats import read_arrays, read_each, span, write_checkpoint
+from jaxrt.formats import limits, read_arrays, read_each, span, write_checkpoint
 from tests.formats.files import ARRAYS, WRITERS, assert_holds, assert_refused
 
 
@@ -50,7 +50,7 @@ def test_a_cut_download_names_the_file(kind, tmp_path):
     path = tmp_path / "cut.bin"
     WRITERS[kind](path, ARRAYS)
     data = path.read_bytes()
-    for size in range(0, len(data) - 32, len(data) // 25):  # GGUF ends with padding.
+    for size in (1, 2, *range(0, len(data) - 32, len(data) // 25)):  # GGUF ends with padding.
         path.write_bytes(data[:size])
         assert_refused(path, "cut.bin")
 
@@ -76,7 +76,7 @@ def test_a_missing_path_an_empty_folder_and_a_pipe_are_refused(tmp_path):
     assert_refused(tmp_path, "holds no checkpoint")
     os.mkfifo(tmp_path / "pipe")
     assert_refused(tmp_path / "pipe", "not a regular file")
-    assert_refused(3, "cannot open a int")
+    assert_refused(3, "cannot open this int")
 
 
 def test_data_outlives_the_checkpoint_and_closing_releases_the_file(file):
@@ -181,3 +181,10 @@ def test_reading_ahead_is_bounded_and_ordered():
     ):
         assert name == str(index) and len(started) <= index + 2
     assert len(started) == 20
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_the_limit_on_tensors_holds_in_every_format(kind, tmp_path, monkeypatch):
+    WRITERS[kind](tmp_path / "m", ARRAYS)
+    monkeypatch.setattr(limits, "MAX_TENSORS", 2)
+    assert_refused(tmp_path / "m", "3 tensors or more, over the limit of 2")
