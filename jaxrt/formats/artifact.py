@@ -65,7 +65,8 @@ def read_artifact(path: PathLike) -> Artifact:
             raise CheckpointError(f"its {_MANIFEST} is not that of an exported plan.")
         if body["version"] > VERSION:
             raise CheckpointError(
-                f"it has format version {body['version']}, and this jaxrt reads up to {VERSION}. Upgrade jaxrt."
+                f"it has format version {body['version']}, and this jaxrt reads up to {VERSION}. "
+                "Upgrade jaxrt."
             )
         if body.pop("sha256") != _digest(body):
             raise _altered(_MANIFEST)

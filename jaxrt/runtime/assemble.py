@@ -1,6 +1,6 @@
 """Builds an engine from the user's objects, and gives it other values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxrt.optimize import Target
 from jaxrt.record import Record, flatten_state, flax_nodes, split
 from jaxrt.runtime import closures
 from jaxrt.runtime.binding import Binding
+from jaxrt.runtime.buckets import Buckets
 from jaxrt.runtime.engine import Engine
 from jaxrt.runtime.leaves import fitted
 from jaxrt.runtime.placement import Placement, mesh_of
@@ -31,6 +32,7 @@ def assemble(
     bind: Mapping[str, Any] | None,
     carry: Any,
     sizes: Mapping[str, int],
+    buckets: Mapping[str, Sequence[int]] | None,
     device: Any,
     mesh: Any,
     **modes: Any,
@@ -47,7 +49,8 @@ def assemble(
     arrays.update((name, _placed(name, leaf, record, placement)) for name, leaf in tracer.closed.items())
     weights = {name: array for name, array in arrays.items() if name not in tracer.state}
     tensors = {name: _settled(arrays[name], tracer.leaves[name]) for name in leaves if name in tracer.state}
-    return Engine(tracer, placement, target, Weights(weights, placement), tensors)
+    padded = Buckets(tracer, buckets) if buckets else None
+    return Engine(tracer, placement, target, Weights(weights, placement), tensors, padded)
 
 
 def with_values(engine: Engine, source: Any, prefix: str | None) -> Engine:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrt.errors import Error
 from jaxrt.optimize import Target, UnfitWeightsError
+from jaxrt.runtime.buckets import Buckets
 from jaxrt.runtime.cache import Cache
 from jaxrt.runtime.model import Model, Trace
 from jaxrt.runtime.packing import Layout
@@ -32,6 +33,7 @@ class Engine:
     weights: Weights
     tensors: Mapping[str, jax.Array]
     """The initial value of each state leaf of the model."""
+    buckets: Buckets | None = None
     programs: Cache[Program] = field(default_factory=lambda: Cache(PROGRAMS))
     _runnables: Cache[Runnable] = field(default_factory=lambda: Cache(PROGRAMS), init=False)
 

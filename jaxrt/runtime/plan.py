@@ -36,6 +36,8 @@ class Plan:
         bind: Named Flax objects or pytrees, passed to `fn` first. The names prefix their leaves.
         carry: Explicit state. As in `lax.scan`, `fn(*bound, carry, *inputs)` returns `(carry, outputs)`.
         sizes: Example sizes, for a model that accepts only some.
+        buckets: `{"T": [32, 128]}` pads up to the next size and crops the outputs, so that few programs
+            are compiled. Padding never changes a result: a model for which it would is refused.
         device: `"cpu"`, `"gpu"`, `"tpu"` or a `jax.Device`. By default, JAX's default device.
         mesh: A mesh, on which inputs and leaves keep their own sharding, and the rest is replicated.
         weight_dtype: `"bfloat16"` or `"int8"` for matrix weights. Lossy.
@@ -54,6 +56,7 @@ class Plan:
         bind: Mapping[str, Any] | None = None,
         carry: Any = NO_CARRY,
         sizes: Mapping[str, int] | None = None,
+        buckets: Mapping[str, Sequence[int]] | None = None,
         device: Any = None,
         mesh: jax.sharding.Mesh | None = None,
         weight_dtype: str | None = None,
@@ -62,7 +65,7 @@ class Plan:
         signature = Signature(inputs)
         self._sizes = signature.check_sizes(sizes or {})
         modes = {"weight_dtype": weight_dtype, "compute_dtype": compute_dtype}
-        self._attach(assemble(fn, signature, bind, carry, self._sizes, device, mesh, **modes))
+        self._attach(assemble(fn, signature, bind, carry, self._sizes, buckets, device, mesh, **modes))
 
     def _attach(self, engine: Engine) -> None:
         self._engine = engine

@@ -126,8 +126,8 @@ class SessionPool(Pool):
     def run(self, inputs: Mapping[Lane, Any]) -> dict[Lane, Any]:
         """Runs a turn in each of the given lanes; the others do not advance.
 
-        A lane's inputs are a tuple, or its only input alone. Lanes whose inputs have the same shapes
-        share a call. If any lane's inputs are refused, no lane advances.
+        A lane's inputs are a tuple, or its only input alone. Lanes whose inputs have the same shapes,
+        or the same bucket, share a call. If any lane's inputs are refused, no lane advances.
         """
         with self._lock:
             groups: dict[Any, tuple[Any, dict[Lane, Any]]] = {}
@@ -138,7 +138,8 @@ class SessionPool(Pool):
                     call = self.plan._turns.call(shapes, self.size)
                 except InputError as error:
                     raise blamed(lane, error) from error.__cause__
-                groups.setdefault(id(call.run), (call.run, {}))[1][lane] = arrays
+                padded = call.padding.pad(arrays) if call.padding else arrays
+                groups.setdefault(id(call.run), (call.run, {}))[1][lane] = padded
                 finishers[lane] = call
             results = {}
             for run, members in groups.values():
@@ -146,7 +147,8 @@ class SessionPool(Pool):
                 for lane in members:
                     moment, call = self._lanes[lane], finishers[lane]
                     self._lanes[lane] = moment._replace(turns=moment.turns + 1, sizes=call.sizes)
-                    results[lane] = call.structure.unflatten([output[lane.row] for output in outputs])
+                    row = [output[lane.row] for output in outputs]
+                    results[lane] = call.structure.unflatten(call.padding.crop(row) if call.padding else row)
             return {lane: results[lane] for lane in inputs}
 
     def close(self, lane: Lane) -> None:

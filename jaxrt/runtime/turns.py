@@ -1,6 +1,7 @@
 """Runs a plan that takes whole inputs, a turn at a time."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from jaxrt.runtime.leaves import check_state
 from jaxrt.runtime.model import Trace
 from jaxrt.runtime.moment import ALL, EMPTY, Moment
 from jaxrt.runtime.packing import Layout
+from jaxrt.runtime.padded import Padding
 from jaxrt.runtime.program import Runnable
 from jaxrt.runtime.state import FrozenSimpleState, SessionState, counter
 from jaxrt.tensor import Shapes
+
+_MANY_SIZES = 10
+_BUCKETED_SHAPES = 4096
 
 
 class Call(NamedTuple):
@@ -23,6 +28,7 @@ class Call(NamedTuple):
     run: Runnable
     sizes: Mapping[str, int]
     structure: Any
+    padding: Padding | None
 
 
 class Turns:
@@ -31,13 +37,18 @@ class Turns:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.signature = engine, engine.model.signature
         self.layout = Layout(engine.structs, engine.placement)
-        self._calls: Cache[Call] = Cache(PROGRAMS)
+        self._calls: Cache[Call] = Cache(_BUCKETED_SHAPES if engine.buckets else PROGRAMS)
+        self._seen: dict[str, set[int]] = {symbol: set() for symbol in self.signature.symbols}
 
     def run(self, moment: Moment, inputs: Sequence[Any]) -> tuple[Moment, Any]:
         """One turn."""
         arrays, shapes = self.signature.accept(inputs)
-        run, sizes, structure = self._calls.find((shapes, None)) or self.call(shapes)
+        run, sizes, structure, padding = self._calls.find((shapes, None)) or self.call(shapes)
+        if padding:
+            arrays = padding.pad(arrays)
         buffers, shared, outputs = run(moment.buffers, arrays, moment.shared)
+        if padding:
+            outputs = padding.crop(outputs)
         return Moment(self.layout, buffers, shared, moment.turns + 1, sizes), structure.unflatten(outputs)
 
     def call(self, shapes: Shapes, lanes: int | None = None) -> Call:
@@ -45,11 +56,31 @@ class Turns:
 
         def make() -> Call:
             sizes, engine = self.signature.solve(shapes), self.engine
-            shardings = [struct.sharding for struct in engine.placement.inputs(self.signature, sizes)]
-            run = engine.runnable(shapes, lambda: self._source(sizes), shardings, self.layout, lanes)
-            return Call(run, sizes, run.program.structure)
+            padding = engine.buckets.find(sizes) if engine.buckets else None
+            compiled = self.signature.solve(tuple(padding.shapes)) if padding else sizes
+            shardings = [struct.sharding for struct in engine.placement.inputs(self.signature, compiled)]
+            self._notice(compiled)
+            build = (lambda: padding.program.trace) if padding else (lambda: self._source(sizes))
+            run = engine.runnable(
+                padding.program if padding else shapes, build, shardings, self.layout, lanes
+            )
+            return Call(run, sizes, run.program.structure, padding)
 
         return self._calls.get((shapes, lanes), make)
+
+    def _notice(self, sizes: Mapping[str, int]) -> None:
+        """Warns, once, when a symbol without buckets keeps taking new sizes."""
+        bucketed = self.engine.buckets.limits if self.engine.buckets else ()
+        for symbol, seen in list(self._seen.items()):
+            seen.add(sizes[symbol])
+            if len(seen) == _MANY_SIZES and symbol not in bucketed:
+                self._seen = {}
+                warnings.warn(
+                    f"this plan has compiled for {len(seen)} sizes of {symbol}, and each new size compiles "
+                    f'again. Pass buckets={{"{symbol}": [...]}} to pad them to a few.',
+                    stacklevel=7,
+                )
+                return
 
     def _source(self, sizes: Mapping[str, int]) -> Trace:
         trace = self.engine.model.trace(sizes)

@@ -27,8 +27,8 @@ def encode_structure(structure: Any, *, records: bool) -> Any:
                 "record": [[name, encode(child)] for name, (_, child) in zip(names, children, strict=True)]
             }
         raise Error(
-            f"cannot export a plan with a {type(node).__name__} among its {'outputs' if records else 'inputs'}, "
-            "since the artifact cannot hold that class. Use tuples, lists and dicts."
+            f"cannot export a {type(node).__name__} among the {'outputs' if records else 'inputs'}, since "
+            "an artifact cannot hold that class. Use tuples, lists and dicts."
         )
 
     return encode(structure.unflatten([0] * structure.num_leaves))

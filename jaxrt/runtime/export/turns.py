@@ -9,22 +9,19 @@ import numpy as np
 
 from jaxrt.errors import Error, InputError
 from jaxrt.graph import evaluate, inline, trace
-from jaxrt.graph.witness import size_decisions
 from jaxrt.runtime.engine import Engine
 from jaxrt.runtime.export.encoding import decode_structure, encode_structure
 from jaxrt.runtime.export.module import Stored, store
 from jaxrt.runtime.model import Trace
 from jaxrt.runtime.placement import is_key, to_host
+from jaxrt.runtime.symbolic import Ranges, symbolic_trace
 from jaxrt.tensor import format_sizes
 
-Range = tuple[int, int | None]
-"""The least size and the greatest, if there is one."""
 
-
-def ranges(symbols: Sequence[str], sizes: Mapping[str, Any]) -> Iterator[dict[str, Range]]:
+def ranges(symbols: Sequence[str], sizes: Mapping[str, Any]) -> Iterator[Ranges]:
     """What each program is to cover, from a size, a list of sizes or a `range` for some symbols."""
 
-    def options(symbol: str) -> list[Range]:
+    def options(symbol: str) -> list[tuple[int, int | None]]:
         given = sizes.get(symbol)
         if given is None:
             return [(1, None)]
@@ -38,20 +35,12 @@ def ranges(symbols: Sequence[str], sizes: Mapping[str, Any]) -> Iterator[dict[st
     return (dict(zip(symbols, row, strict=True)) for row in itertools.product(*map(options, symbols)))
 
 
-def store_turn(engine: Engine, covered: Mapping[str, Range]) -> tuple[bytes, dict[str, Any]]:
+def store_turn(engine: Engine, covered: Ranges) -> tuple[bytes, dict[str, Any]]:
     free = {symbol: span for symbol, span in covered.items() if span[0] != span[1]}
-    constraints = [f"{symbol} >= {low}" for symbol, (low, _) in free.items() if low > 1]
-    constraints += [f"{symbol} <= {high}" for symbol, (_, high) in free.items() if high is not None]
-    scope = jax.export.SymbolicScope(constraints)
-    sizes: dict[str, Any] = {symbol: low for symbol, (low, _) in covered.items()}
-    sizes.update((symbol, jax.export.symbolic_shape(symbol, scope=scope)[0]) for symbol in free)
     try:
-        with size_decisions() as decisions:
-            traced = engine.model.trace(sizes)
+        traced, constraints = symbolic_trace(engine.model, covered)
     except InputError as error:
         raise _needs_sizes(free, str(error)) if free else error from error.__cause__
-    if decisions:
-        raise _needs_sizes(free, f"it tests a size at {decisions[0]}.")
     module, facts = store(inline(traced.graph), constraints)
     facts |= {"sizes": dict(covered), "outputs": encode_structure(traced.structure, records=True)}
     if free:
@@ -76,7 +65,7 @@ def load_turn(
     raise InputError(f"the plan was exported for {covered}, and not for {format_sizes(sizes)}.")
 
 
-def _cross_check(engine: Engine, stored: Stored, covered: Mapping[str, Range]) -> None:
+def _cross_check(engine: Engine, stored: Stored, covered: Ranges) -> None:
     """Runs the module beside the model, since a library too may treat a size of 1 in its own way."""
     model, rng = engine.model, np.random.default_rng(0)
     usual = {s: min(max(model.example[s], low), high or 2**31) for s, (low, high) in covered.items()}
@@ -116,7 +105,7 @@ def _agree(got: Any, want: Any) -> bool:
     return bool(np.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True))
 
 
-def _needs_sizes(free: Mapping[str, Range], cause: str) -> Error:
+def _needs_sizes(free: Ranges, cause: str) -> Error:
     symbol = list(free)[-1]
     return Error(
         f"cannot export one program for {_described(free)}: {cause}\nName the sizes to export, as in "

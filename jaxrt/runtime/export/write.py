@@ -34,13 +34,16 @@ def to_artifact(engine: Engine, runner: Runner, sizes: Mapping[str, Any]) -> Art
         "random": sorted(engine.model.random),
     }
     if not isinstance(runner, Streams):
+        limits = engine.buckets.limits if engine.buckets else {}
+        sizes = {**{symbol: range(1, listed[-1] + 1) for symbol, listed in limits.items()}, **sizes}
         facts["turns"] = [keep(*store_turn(engine, covered)) for covered in ranges(signature.symbols, sizes)]
         return Artifact(facts, modules, engine.weights, state)
     facts |= {"symbol": runner.symbol, "streams": []}
     for covered in ranges([symbol for symbol in signature.symbols if symbol != runner.symbol], sizes):
         if loose := [symbol for symbol, (low, high) in covered.items() if low != high]:
             raise InputError(
-                f"a stream is exported at fixed sizes of all but time. Name them, as in export(path, {loose[0]}=1)."
+                "a stream is exported at fixed sizes of all but time. "
+                f"Name them, as in export(path, {loose[0]}=1)."
             )
         variant = runner.variant({symbol: low for symbol, (low, _) in covered.items()})
         pulsed, prefix = variant.pulsed, f"states/{len(facts['streams'])}/"
