@@ -104,6 +104,7 @@ class Assignment:
             unused=self.unused,
             skipped=[*(name for name in kept if name not in errors), *self.leftovers[1], *spare],
             errors=[f"{name}: {why}" for name, why in errors.items()],
+            renamed={old: new for old, new in job.source.new_names.items() if old != new},
         )
 
     def tie_heads(self) -> None:

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jaxrt.tensor import RawTensor
@@ -13,7 +14,8 @@ from jaxrt.weights.scopes import MisfitError
 
 # A piece stays in the cache between being read and being transposed.
 _PIECE_BYTES = 1 << 19
-_MIN_ROWS = 64
+_MIN_ROWS = 256
+_CACHE_LINE = 64
 
 
 @cache
@@ -30,10 +32,10 @@ def write_raw(raw: RawTensor, out: Array) -> None:
         raw.read_into(out.reshape(-1).view(np.uint8))
         return
     row = math.prod(out.shape[1:])
-    step = _rows_per_piece(out)
-    if out.ndim == 0 or step >= len(out) or raw.part(0, row) is None:
+    if out.nbytes <= _PIECE_BYTES or raw.part(0, row) is None:
         write_array(raw.numpy().reshape(out.shape), out)
         return
+    step = _rows_per_piece(out)
     for start in range(0, len(out), step):
         rows = out[start : start + step]
         piece = raw.part(start * row, start * row + rows.size)
@@ -59,8 +61,9 @@ def write_array(array: Array, out: Array) -> None:
 
 def _rows_per_piece(out: Array) -> int:
     row_bytes = max(math.prod(out.shape[1:]) * out.itemsize, 1)
-    rows = _PIECE_BYTES // row_bytes // _MIN_ROWS * _MIN_ROWS
-    return rows or max(1, min(_MIN_ROWS, 32 * _PIECE_BYTES // row_bytes))
+    rows = max(_PIECE_BYTES // row_bytes, min(_MIN_ROWS, 8 * _PIECE_BYTES // row_bytes), 1)
+    pieces = max(len(out) // rows, 1)
+    return max(-(-len(out) // pieces), 1)
 
 
 def _cast(array: Array, out: Array) -> None:
@@ -69,7 +72,18 @@ def _cast(array: Array, out: Array) -> None:
     if out.itemsize in (1, 2):
         # NumPy has fast strided loops only for its own types.
         array, out = array.view(f"u{out.itemsize}"), out.view(f"u{out.itemsize}")
-    out[...] = array
+    is_transpose = array.ndim > 1 and len(array) > 16 and abs(out.strides[0]) == out.itemsize
+    out[...] = _staggered(array) if is_transpose and array.strides[0] % 512 == 0 else array
+
+
+def _staggered(array: Array) -> Array:
+    """A copy with longer rows. Rows a power of two apart share cache sets, which makes a column slow."""
+    row = array[0].size
+    copy = np.empty((len(array), row + _CACHE_LINE // array.itemsize), array.dtype)[:, :row].reshape(
+        array.shape
+    )
+    copy[...] = array
+    return copy
 
 
 def _converted(array: Array, dtype: Any) -> Array:
@@ -103,5 +117,5 @@ def _range(dtype: Any) -> tuple[Any, Any]:
     if dtype == np.bool_:
         return 0, 1
     if _level(dtype):
-        return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
-    return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)

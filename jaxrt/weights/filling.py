@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from jaxrt.weights import buffers, casts, placing
+from jaxrt.tensor.memory import aligned_buffers
+from jaxrt.weights import casts, placing
 from jaxrt.weights.assign import Assignment
 from jaxrt.weights.layers import Leaf
 from jaxrt.weights.rules import Array
@@ -45,7 +46,7 @@ def _fill_batch(
 ) -> dict[str, Any]:
     arrays = [
         buffer.view(placing.host_dtype(leaf)).reshape(leaf.shape)
-        for leaf, buffer in zip(leaves, buffers.allocate(list(map(_nbytes, leaves))), strict=True)
+        for leaf, buffer in zip(leaves, aligned_buffers(list(map(_nbytes, leaves))), strict=True)
     ]
     writes = [
         (leaf, tensor, array[(*index, ...)])

@@ -55,10 +55,10 @@ def split_cell(cell: Layer, gates: Gates, scope: Scope) -> Scope:
 
 def fuse_cell(gates: Gates, parts: dict[str, Tensor]) -> dict[str, Tensor]:
     """PyTorch's four tensors. A bias that Flax lacks is zero."""
-    fused = {}
+    fused: dict[str, Tensor] = {}
     for side, keys in (("ih", gates.inputs), ("hh", gates.hidden)):
         weights = [parts.pop(f"{key}.weight") for key in keys]
-        biases = [parts.pop(f"{key}.bias", None) or _zeros(w) for key, w in zip(keys, weights, strict=True)]
+        biases = [parts.pop(f"{key}.bias", _zeros(w)) for key, w in zip(keys, weights, strict=True)]
         fused |= {f"weight_{side}": _joined(weights, -2), f"bias_{side}": _joined(biases, -1)}
     return fused | parts
 

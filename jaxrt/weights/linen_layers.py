@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -16,7 +16,9 @@ _CELLS = (
     Gates(("ir", "iz", "in"), ("hr", "hz", "hn"), is_gru=True),
     Gates(("i",), ("h",)),
 )
-_SOUNDS_TRANSPOSED = re.compile(r"deconv|transpose|conv_?t(r|rans)?(\b|_|\d)|up_?conv|tconv", re.IGNORECASE)
+_SOUNDS_TRANSPOSED = re.compile(
+    r"(?i)deconv|transpose|tconv|conv_?t(r|rans)?(\b|_|\d)|^up(s?[_\d]*$|_?conv|sampl)"
+)
 
 
 def infer(layer: Layer, module: Any = None, suspect: bool = False) -> None:
@@ -155,7 +157,7 @@ def _submodule(module: Any, name: str) -> Any:
     for attribute in (name, name.rpartition("_")[0], name.partition("_")[0]):
         held = getattr(module, attribute, None)
         items = held if isinstance(held, list | tuple) else [held]
-        for item in held.values() if hasattr(held, "values") else items:
+        for item in held.values() if isinstance(held, Mapping) else items:
             if isinstance(item, linen.Module) and item.name == name:
                 return item
     return None

@@ -1,6 +1,5 @@
 """`load` and `match`."""
 
-import os
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from jaxrt.weights.layouts import Layout, Layouts, Patterns, matcher
 from jaxrt.weights.matching import choose
 from jaxrt.weights.model import describe
 from jaxrt.weights.report import Report
+from jaxrt.weights.scopes import Scope
 from jaxrt.weights.sources import Rename, source_of
 
 T = TypeVar("T")
@@ -104,11 +104,18 @@ def _decide(
     assignment, report = choose(job, prefix)
     if not report.fits and prefix is None and rename and not callable(rename):
         # The regexes may have been written for the names under the prefix, which is only now known.
-        likely = report.prefix or os.path.commonprefix(list(leaves)).rpartition(".")[0]
+        likely = report.prefix or _trunk(job.source.root)
         again = choose(replace(job, source=source_of(leaves, rename, likely)), None)
         if again[0].score > assignment.score:
             return again
     return assignment, report
+
+
+def _trunk(scope: Scope) -> str:
+    """The prefix that every tensor has."""
+    while len(scope.children) == 1 and not scope.tensors:
+        (scope,) = scope.children.values()
+    return scope.path
 
 
 def _has(checkpoint: Checkpoint, prefix: str) -> bool:

@@ -13,8 +13,10 @@ def choose(job: Job, prefix: str | None) -> tuple[Assignment, Report]:
     """The scope that fits, or else the closest, and its report."""
     scopes = prefixes.candidates(job.source, job.model, prefix)
     first = assign(job, next(scopes))
-    tried, moments = [first], []
-    for scope in scopes:
+    tried, moments = [first], list[Assignment]()
+    # Where the whole takes every tensor, no part has enough of them.
+    is_settled = first.is_complete and first.used.issuperset(job.source.new_names)
+    for scope in () if is_settled else scopes:
         assignment = assign(job, scope)
         if assignment.used:
             is_moments = prefix is None and prefixes.is_moments(scope, job.source, job.model)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.errors import Error
@@ -34,12 +35,14 @@ def describe(tree: Any) -> Model:
             "or `module.bind(variables)`."
         )
     parts, abstract = _nnx_parts(tree), dict[int, Any]()
-    if flax_nodes.is_nnx(tree) and any(isinstance(part, ABSTRACT) for _, part in parts):
+    if flax_nodes.is_nnx(tree) and any(issubclass(type(part), ABSTRACT) for _, part in parts):
         from jaxrt.weights import nnx_layers
 
         tree, abstract = nnx_layers.with_stand_ins(tree)
         parts = _nnx_parts(tree)
-    record, build = split([("", tree)])
+    record, build = split(
+        [("", tree)], module_hooks=any(hasattr(type(part), "flatten_state") for _, part in parts)
+    )
     leaves = {
         name: _leaf(name, abstract.get(id(value), value), name in record.random)
         for name, value in record.leaves.items()
@@ -56,7 +59,7 @@ def describe(tree: Any) -> Model:
 
 
 def is_key(value: Any) -> bool:
-    return is_tensor(value) and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return is_tensor(value) and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def _leaf(name: str, value: Any, is_random: bool) -> Leaf:

@@ -1,6 +1,6 @@
 """Reads the kind and the rules of each layer from an NNX module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -42,20 +42,19 @@ def parts(node: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[s
 
 
 def _items(node: Any) -> list[tuple[Any, Any]]:
-    if isinstance(node, nnx.Variable):
-        return []
-    if isinstance(node, nnx.Pytree):
+    if issubclass(type(node), nnx.Pytree):
         found = list(vars(node).items())
-    elif isinstance(node, Mapping):
+    elif isinstance(node, dict):
         found = list(node.items())
     elif isinstance(node, list | tuple):
         found = list(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
     else:
         return []
-    return [(key, child) for key, child in found if isinstance(child, _PARTS)]
+    # `isinstance` goes through Flax's and JAX's metaclasses, and would be most of a small load's time.
+    return [(key, child) for key, child in found if issubclass(type(child), _PARTS)]
 
 
-def with_stand_ins(module: Any) -> tuple[Any, dict[int, jax.ShapeDtypeStruct]]:
+def with_stand_ins(module: Any) -> tuple[Any, dict[int, Any]]:
     """A copy in which abstract arrays outside variables are leaves, and what each stand-in replaces.
 
     Some Flax versions take such an attribute for static data, so it would be left unfilled in silence.

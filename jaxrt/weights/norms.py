@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def wrapped(layer: Layer, scope: Scope, kernel: Tensor, rule: Rule) -> dict[str,
     return {
         "kernel": to_flax(factors[0], rule, kernel.shape),
         "u": derived(lambda u: u[None], factors[1], shape=(1, kernel.shape[-1])),
-        "sigma": derived(lambda *arrays: _sigma(*arrays, int(layer.is_transposed)), *factors, shape=()),
+        "sigma": derived(partial(_sigma, axis=int(layer.is_transposed)), *factors, shape=()),
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
@@ -64,7 +65,7 @@ def _number(leaf: Leaf, array: Array) -> Any:
 
 
 def _key(leaf: Leaf, data: Array) -> Any:
-    key = jax.random.wrap_key_data(data, dtype=leaf.value.dtype)
+    key = jax.random.wrap_key_data(jnp.asarray(data), dtype=leaf.value.dtype)
     sharding = _sharding(leaf)
     return key if sharding is None else jax.make_array_from_callback(key.shape, sharding, key.__getitem__)
 

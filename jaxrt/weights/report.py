@@ -29,6 +29,8 @@ class Report:
     """Leaves and tensors that are left out on purpose: by `keep`, by `ignore`, or as bookkeeping."""
     errors: list[str] = field(default_factory=list)
     """Each is a leaf's name, a colon, and why its tensor cannot fill it."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The new name of each tensor that a regex in `rename` changed."""
     note: str = ""
     """More advice, where the file as a whole calls for it."""
 
@@ -42,14 +44,15 @@ class Report:
             return f"{where} fits {self.model}: {len(self.applied)} applied, {len(self.skipped)} skipped."
         counts = {"missing": self.missing, "unused": self.unused, "in error": self.errors}
         summary = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
-        near = hints.nearest(self.missing[:_SHOWN], self.unused)
+        near = hints.nearest(self.missing[:_SHOWN], [self.renamed.get(name, name) for name in self.unused])
+        unused = [f"{n}    renamed to {self.renamed[n]}" if n in self.renamed else n for n in self.unused]
         missing = [
             f"{name}    nearest in the file: {near[name]}" if name in near else name for name in self.missing
         ]
         lines = [
             f"{where} does not fit {self.model}: {summary}.",
             *_section("missing", missing),
-            *_section("unused", self.unused),
+            *_section("unused", unused),
             *_section("error", self.errors),
             self.note,
             "Pass rename={...} to map names, or keep=[...] and ignore=[...] to allow a partial load.",

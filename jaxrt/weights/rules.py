@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
@@ -63,8 +64,7 @@ class Rule:
         return [*range(ndim - self.rank), *(axis + ndim for group in self.axes for axis in group)]
 
     def _flip(self, array: Array) -> Array:
-        steps = [-1 if axis in self.flipped else 1 for axis in range(-array.ndim, 0)]
-        return array[(..., *(slice(None, None, step) for step in steps))]
+        return np.flip(array, self.flipped) if self.flipped else array
 
 
 def linear(inputs: int = 1, outputs: int = 1) -> Rule:

@@ -20,7 +20,7 @@ from jaxrt.weights.layouts import Layout, Layouts
 from jaxrt.weights.model import describe, is_key
 from jaxrt.weights.rules import Array
 from jaxrt.weights.scopes import Tensor
-from jaxrt.weights.sources import Replacements, renamed
+from jaxrt.weights.sources import Rename, renamed, reshuffled
 from jaxrt.weights.torch_names import Exporter
 from jaxrt.weights.walk import Index
 
@@ -30,7 +30,7 @@ def save(
     model: Any,
     *,
     layout: Layout = "flax",
-    rename: Replacements | None = None,
+    rename: Rename | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a model or any pytree. A save that fails leaves what was at `path`.
@@ -41,7 +41,7 @@ def save(
         layout: `"flax"` writes the leaves as they are. `"torch"` writes the state dict of the PyTorch
             twin, without random streams. A mapping from a regex to a layout, or to a function of the
             leaf's array, gives exceptions to `"torch"`.
-        rename: a mapping from a regex to its replacement, applied in order to the names to be written.
+        rename: as in `load`, applied to the tensors that are about to be written.
         metadata: text to store beside the tensors.
 
     If the leaves are sharded across processes, every process calls this.
@@ -64,6 +64,8 @@ def save(
         tensors = {
             name: RawTensor.from_array(name, value) for name, value in values.items() if is_tensor(value)
         }
+    if callable(rename):
+        tensors, rename = reshuffled(tensors, rename), None
     names = renamed([*tensors, *scalars], rename or {})
     write = partial(
         write_checkpoint,
@@ -115,7 +117,7 @@ def _data(value: Any) -> Any:
 
 def _slice(leaf: Leaf, value: Any, index: Index) -> Tensor:
     shape = leaf.shape[len(index) :]
-    return Tensor((leaf.name,), shape, leaf.dtype, lambda: np.asarray(_data(value))[(*index, ...)])
+    return Tensor((leaf.name,), shape, leaf.dtype, lambda: np.asarray(np.asarray(_data(value))[index]))
 
 
 def _raw(name: str, tensor: Tensor) -> RawTensor:

@@ -64,7 +64,7 @@ class Scope:
         if "." in name:
             path, _, key = name.rpartition(".")
             scope = self.find(path)
-            return scope and scope.get(key)
+            return scope.get(key) if scope else None
         if name not in self.tensors and (box := self.children.get(name)):
             return box.tensors.get("value") or box.tensors.get("raw_value")
         return self.tensors.get(name)

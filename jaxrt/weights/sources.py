@@ -34,7 +34,7 @@ class Source:
 
 def source_of(checkpoint: Checkpoint, rename: Rename | None, prefix: str | None) -> Source:
     stored = dict(checkpoint)
-    raws = _reshuffled(stored, rename) if callable(rename) else stored
+    raws = reshuffled(stored, rename) if callable(rename) else stored
     names = [*raws, *(name for name in checkpoint.scalars if name not in raws)]
     new_names = renamed(names, {} if callable(rename) else rename or {}, prefix)
     tensors = {}
@@ -78,7 +78,7 @@ def renamed(names: list[str], replacements: Replacements, prefix: str | None = N
     return {old: name for name, old in old_names.items()}
 
 
-def _reshuffled(stored: dict[str, RawTensor], function: Callable[..., Any]) -> dict[str, RawTensor]:
+def reshuffled(stored: dict[str, RawTensor], function: Callable[..., Any]) -> dict[str, RawTensor]:
     result = function(dict(stored))
     if not isinstance(result, Mapping):
         raise CheckpointError(

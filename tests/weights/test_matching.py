@@ -174,6 +174,11 @@ def test_regexes_apply_in_order_with_or_without_the_prefix(prefix, rename):
     assert_filled(jaxrt.load(source, mlp(), rename=rename, prefix=prefix).fc2, torch_linear(1))
 
 
+def test_the_report_shows_what_a_tensor_was_renamed_to():
+    report = misfit(torch_mlp(), mlp(), "unused   fc2.bias +renamed to out.bias", rename={"fc2": "out"})
+    assert report.unused == ["fc2.weight", "fc2.bias"]
+
+
 def test_a_new_name_does_not_change_the_layout():
     assert_filled(jaxrt.load(torch_linear(0), linear(), rename={"weight": "kernel"}), torch_linear(0))
 

@@ -81,6 +81,14 @@ def test_a_stack_is_written_layer_by_layer(build, name, tmp_path):
     )
 
 
+def test_a_rename_function_adds_the_head_that_pytorch_ties(tmp_path):
+    state = twins.example("language_model")[0]
+    model = jaxrt.load(state, twins.abstract("nnx", "language_model"))
+    path = tmp_path / "m.safetensors"
+    jaxrt.save(path, model, layout="torch", rename=lambda t: t | {"head.weight": t["embed.weight"]})
+    jax.tree.map(assert_array_equal, load_file(path), state)
+
+
 def test_random_streams_are_left_out_for_pytorch(tmp_path):
     jaxrt.save(tmp_path / "m.safetensors", Chain(fc=linear(), drop=make(nnx.Dropout, 0.5)), layout="torch")
     assert sorted(load_file(tmp_path / "m.safetensors")) == ["fc.bias", "fc.weight"]
