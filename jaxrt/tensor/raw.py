@@ -114,7 +114,7 @@ class RawTensor:
         if self._data is not None:
             return RawTensor(self.name, (stop - start,), self.dtype, self._data[first:last])
         piece = self._load.piece(first, last - first) if isinstance(self._load, Filler) else None
-        return piece and RawTensor(self.name, (stop - start,), self.dtype, piece)
+        return RawTensor(self.name, (stop - start,), self.dtype, piece) if piece else None
 
     def renamed(self, name: str) -> "RawTensor":
         """The same tensor under another name."""
