@@ -1,4 +1,4 @@
-"""Packs small leaves into one buffer for each dtype, since every buffer that crosses a call costs time."""
+"""Packs small leaves into few buffers, since every buffer that crosses a call costs time."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,12 @@ from jaxrt.runtime.placement import Placement, is_key, to_host, wrap_key
 SMALL = 16 * 1024
 """Up to this many bytes, copying a leaf in and out of a buffer costs less than passing it alone."""
 
+_WORDS = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.float32))
+"""These share one buffer, of the first, which no device rounds. Any other dtype has its own."""
+
+_LINE = 64
+"""Bytes in a cache line."""
+
 Buffers = tuple[jax.Array, ...]
 
 
@@ -25,7 +31,8 @@ class _Slot:
     start: int
     stop: int
     shape: tuple[int, ...]
-    """The shape of the stored data, which for keys is their uint32 data."""
+    dtype: Any
+    """The shape and dtype are those of the leaf's data, which for keys is uint32."""
 
 
 class Layout:
@@ -34,16 +41,18 @@ class Layout:
     def __init__(self, leaves: Mapping[str, jax.ShapeDtypeStruct], placement: Placement) -> None:
         self.leaves, self.placement = dict(leaves), placement
         groups: dict[Any, list[_Slot]] = {}
-        large = []
+        small, large = {}, []
         for name, leaf in leaves.items():
             data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-            size = math.prod(data.shape)
-            if size * data.dtype.itemsize > SMALL or not leaf.sharding.is_fully_replicated:
+            if _nbytes(data) > SMALL or not leaf.sharding.is_fully_replicated:
                 large.append(name)
             else:
-                slots = groups.setdefault(data.dtype, [])
-                start = slots[-1].stop if slots else 0
-                slots.append(_Slot(name, start, start + size, data.shape))
+                small[name] = data
+        # Leaves that fill whole cache lines go first, and so stay aligned.
+        for name, data in sorted(small.items(), key=lambda item: _nbytes(item[1]) % _LINE > 0):
+            slots = groups.setdefault(_holder(data.dtype), [])
+            start = slots[-1].stop if slots else 0
+            slots.append(_Slot(name, start, start + math.prod(data.shape), data.shape, data.dtype))
         self._groups = list(groups.values())
         self._large = large
         packed = (jax.ShapeDtypeStruct((slots[-1].stop,), dtype) for dtype, slots in groups.items())
@@ -57,7 +66,11 @@ class Layout:
     def pack(self, leaves: Mapping[str, Any]) -> Buffers:
         """Buffers that hold `leaves`. A large JAX array is shared, not copied."""
         put = self.placement.put
-        packed = (np.concatenate([to_host(leaves[s.name]).ravel() for s in slots]) for slots in self._groups)
+
+        def data(slot: _Slot) -> Any:
+            return np.asarray(to_host(leaves[slot.name]), slot.dtype).ravel().view(_holder(slot.dtype))
+
+        packed = (np.concatenate(list(map(data, slots))) for slots in self._groups)
         return (*map(put, packed), *(put(leaves[name], self.leaves[name].sharding) for name in self._large))
 
     def unpack(self, buffers: Buffers) -> dict[str, jax.Array]:
@@ -67,7 +80,7 @@ class Layout:
         for slots, buffer in zip(self._groups, buffers, strict=False):
             host = np.asarray(buffer)
             for slot in slots:
-                data = self.placement.put(host[slot.start : slot.stop].reshape(slot.shape))
+                data = self.placement.put(host[slot.start : slot.stop].view(slot.dtype).reshape(slot.shape))
                 leaves[slot.name] = self._typed(slot.name, data)
         return {name: leaves[name] for name in self.leaves}
 
@@ -76,19 +89,23 @@ class Layout:
         leaves = dict(zip(self._large, buffers[self.first_large :], strict=True))
         for slots, buffer in zip(self._groups, buffers, strict=False):
             for slot in slots:
-                data = lax.slice(buffer, (slot.start,), (slot.stop,)).reshape(slot.shape)
+                data = _bits_as(lax.slice(buffer, (slot.start,), (slot.stop,)), slot.dtype).reshape(
+                    slot.shape
+                )
                 leaves[slot.name] = self._typed(slot.name, data)
         return leaves
 
     def join(self, leaves: Mapping[str, Any], updates: Mapping[str, Any]) -> dict[str, Any]:
         """The buffers that change when `updates` replace some of `leaves`, inside a program."""
 
-        def data(name: str) -> Any:
-            leaf = jnp.asarray(updates.get(name, leaves[name]))
-            return (jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel()
+        def data(slot: _Slot) -> Any:
+            leaf = jnp.asarray(updates.get(slot.name, leaves[slot.name]))
+            return _bits_as(
+                (jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel(), _holder(slot.dtype)
+            )
 
         changed = {
-            buffer: lax.concatenate([data(slot.name) for slot in slots], 0)
+            buffer: lax.concatenate(list(map(data, slots)), 0)
             for buffer, slots in zip(self.buffers, self._groups, strict=False)
             if any(slot.name in updates for slot in slots)
         }
@@ -96,6 +113,18 @@ class Layout:
 
     def _typed(self, name: str, data: Any) -> Any:
         return wrap_key(data, self.leaves[name].dtype) if is_key(self.leaves[name]) else data
+
+
+def _holder(dtype: Any) -> Any:
+    return _WORDS[0] if dtype in _WORDS else dtype
+
+
+def _bits_as(x: jax.Array, dtype: Any) -> jax.Array:
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+
+
+def _nbytes(struct: jax.ShapeDtypeStruct) -> int:
+    return int(math.prod(struct.shape) * struct.dtype.itemsize)
 
 
 def with_packed_state(graph: Graph, layout: Layout) -> Graph:
