@@ -63,8 +63,7 @@ def replacing_folder(path: Any) -> Iterator[Any]:
     with _workspace(path) as workspace:
         new = workspace / "new"
         yield new
-        for entry in (*new.rglob("*"), new):
-            _sync(entry)
+        sync_tree(new)
         with _locked(path.parent):
             if not (path.exists() and _exchange(new, path)):
                 if path.exists():
@@ -142,6 +141,12 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
         yield held
     finally:
         os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    """Makes a folder, all that it holds, and its own name survive a loss of power."""
+    for entry in (*folder.rglob("*"), folder, folder.parent):
+        _sync(entry)
 
 
 def _sync(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Plans, and the sessions, streams and pools that run them."""
 
+from jaxrt.runtime.checkpoints import Checkpoints
 from jaxrt.runtime.plan import Plan
 from jaxrt.runtime.pool import Pool
 from jaxrt.runtime.session import Session
@@ -7,4 +8,13 @@ from jaxrt.runtime.state import FrozenSimpleState, SessionState
 from jaxrt.runtime.streaming.plan import PulsedPlan
 from jaxrt.runtime.streaming.stream import Stream
 
-__all__ = ["FrozenSimpleState", "Plan", "Pool", "PulsedPlan", "Session", "SessionState", "Stream"]
+__all__ = [
+    "Checkpoints",
+    "FrozenSimpleState",
+    "Plan",
+    "Pool",
+    "PulsedPlan",
+    "Session",
+    "SessionState",
+    "Stream",
+]

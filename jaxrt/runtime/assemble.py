@@ -94,7 +94,7 @@ def _check_whole(values: Mapping[str, Any], engine: Engine) -> None:
     if missing or values.keys().isdisjoint([*engine.weights, *engine.tensors]):
         raise InputError(
             f"the source lacks {missing[:4] or 'every leaf of the plan'}; it has names such as "
-            f"{list(values)[:4]}. Pass prefix= to pick a part of it, or a mapping to change only some weights."
+            f"{list(values)[:4]}. Pass prefix= to pick a part of it, or a mapping to change only some."
         )
 
 

@@ -60,7 +60,7 @@ class Buckets:
         index = bisect.bisect_left(listed, size)
         if index == len(listed):
             raise InputError(
-                f"{symbol}={size} is above its largest bucket, {listed[-1]}. Split the input, or add a bucket."
+                f"{symbol}={size} is above its largest bucket, {listed[-1]}. Split the input, or add one."
             )
         return listed[index - 1] + 1 if index else 1, listed[index]
 
