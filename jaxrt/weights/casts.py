@@ -116,6 +116,6 @@ def _level(dtype: Any) -> int:
 def _range(dtype: Any) -> tuple[Any, Any]:
     if dtype == np.bool_:
         return 0, 1
-    if _level(dtype):
-        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
-    return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+    limits: Any = ml_dtypes.finfo if _level(dtype) else ml_dtypes.iinfo
+    number = float if _level(dtype) else int
+    return number(limits(dtype).min), number(limits(dtype).max)
