@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from jaxrt.tensor import RawTensor
-from jaxrt.tensor.memory import aligned_buffers
 
 _TASK_BYTES = 1 << 22  # Small tensors go to a thread together: a hand-over costs as much as 100 kB.
 
@@ -39,17 +38,7 @@ def read_arrays(tensors: Iterable[RawTensor], device: Any = None) -> list[Any]:
     """The tensors as JAX arrays, with JAX's rule for 64-bit types. On a CPU, each byte is copied once."""
     import jax
 
-    tensors = list(tensors)
-    plain = [raw for raw in tensors if not raw.dtype.quantized]
-    buffers = dict(zip(plain, aligned_buffers([raw.nbytes for raw in plain]), strict=True))
-
-    def read(raw: RawTensor) -> Any:
-        if raw.dtype.quantized:
-            return raw.numpy()
-        raw.read_into(buffers[raw])
-        return buffers[raw].view(raw.dtype.numpy).reshape(raw.shape)
-
-    return list(jax.device_put(list(read_each(tensors, read, ahead=1 << 62)), device))
+    return list(jax.device_put(list(read_each(tensors, ahead=1 << 62)), device))
 
 
 def _read_all(read: Callable[[RawTensor], Any], batch: list[RawTensor]) -> list[Any]:
