@@ -7,19 +7,35 @@ import jax
 import numpy as np
 
 from jaxrt.kernels import loader
-from jaxrt.kernels.primitive import define, floats
+from jaxrt.kernels.primitive import define, floats, with_lanes
 
 
 def normalize(x: Any, affine: Any, *, centred: bool, epsilon: float) -> jax.Array:
-    """A layer norm of the last axis, or an RMS norm unless `centred`. `affine` stacks the scale and the bias."""
-    result: jax.Array = _normalize.bind(x, affine, centred=centred, epsilon=epsilon)[0]
+    """A layer norm of the last axis, or an RMS norm unless `centred`. `affine` is `[scale, bias]`."""
+    result: jax.Array = _normalize.bind(x, affine, centred=centred, epsilon=np.float32(epsilon))[0]
     return result
 
 
-def _run_normalize(x: Any, affine: Any, *, centred: bool, epsilon: float) -> Any:
-    return loader.call(
-        "rows", "normalize", [floats(x.shape)], x, affine, centred=centred, epsilon=np.float32(epsilon)
-    )
+def rotate(x: Any, table: Any, *, repeat: int) -> jax.Array:
+    """`x * own + roll(x, width / 2) * other` along the last axis, for a `table [rows, 2, width]` of the two.
+
+    Each row of the table serves `repeat` rows of x in turn, and after the last comes the first again.
+    """
+    result: jax.Array = _rotate.bind(x, table, repeat=repeat)[0]
+    return result
+
+
+def hold(x: Any) -> jax.Array:
+    """A copy of float32 `x` that XLA cannot see through, so that it computes `x` only once."""
+    result: jax.Array = _hold.bind(x)[0]
+    return result
+
+
+def _define(kernel: str, batched: Any) -> Any:
+    def run(x: Any, *rest: Any, **attributes: Any) -> Any:
+        return loader.call("rows", kernel, [floats(x.shape)], x, *rest, **attributes)
+
+    return define(f"native_{kernel}", lambda x, *_, **__: [x.shape], run, batched)
 
 
 def _batched_normalize(lanes: int, mapped: Sequence[bool], x: Any, affine: Any, **params: Any) -> Any:
@@ -28,8 +44,15 @@ def _batched_normalize(lanes: int, mapped: Sequence[bool], x: Any, affine: Any, 
     return _normalize.bind(x, affine, **params)
 
 
-def _same_shape(x: Any, *_: Any, **__: Any) -> list[tuple[int, ...]]:
-    return [x.shape]
+def _batched_rotate(lanes: int, mapped: Sequence[bool], x: Any, table: Any, *, repeat: int) -> Any:
+    x = with_lanes(x, lanes, mapped[0])
+    if mapped[1]:
+        # A lane goes through its own table as many times as it must, before the next lane's begins.
+        cycles = x.size // (table.size // 2 * repeat)
+        table = table[:, None].repeat(cycles, axis=1).reshape(-1, *table.shape[2:])
+    return _rotate.bind(x, table, repeat=repeat)
 
 
-_normalize = define("native_normalize", _same_shape, _run_normalize, _batched_normalize)
+_normalize = _define("normalize", _batched_normalize)
+_rotate = _define("rotate", _batched_rotate)
+_hold = _define("hold", lambda lanes, mapped, x: _hold.bind(x))

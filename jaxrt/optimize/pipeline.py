@@ -16,6 +16,7 @@ from jaxrt.optimize.pooling import native_pooling
 from jaxrt.optimize.precision import lower_precision
 from jaxrt.optimize.prefixes import attend_to_prefixes
 from jaxrt.optimize.products import native_products
+from jaxrt.optimize.rotary import hold_tables, native_rotations
 from jaxrt.optimize.scans import hoist_from_scans, merge_scans
 from jaxrt.optimize.simplify import simplify
 
@@ -28,6 +29,8 @@ KERNELS: tuple[Pass, ...] = (
     native_products,
     native_attention,
     native_norms,
+    native_rotations,
+    hold_tables,
 )
 
 PASSES: tuple[Pass, ...] = (

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrt.kernels.rows import normalize
+from jaxrt.kernels.rows import hold, normalize, rotate
 from tests.optimize.passes import needs_kernels, normal
 
 
@@ -22,3 +22,16 @@ def test_a_norm_equals_numpys_and_keeps_nan_in_its_row(instructions, width, cent
 def test_a_scale_of_another_width_is_an_error():
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="must be .2, width"):
         np.asarray(normalize(*normal(0, (3, 8), (2, 7)), centred=True, epsilon=0.1))
+
+
+@pytest.mark.parametrize("width", [2, 38, 64])
+def test_a_rotation_equals_numpys(instructions, width):
+    x, table = normal(1, (2, 25, 3, width), (25, 2, width))
+    wanted = x * table[:, :1] + np.roll(x, width // 2, -1) * table[:, 1:]
+    np.testing.assert_allclose(jax.jit(lambda x, t: rotate(x, hold(t), repeat=3))(x, table), wanted, atol=1e-6)
+
+
+@needs_kernels
+def test_a_table_of_another_width_is_an_error():
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="the table must be"):
+        np.asarray(rotate(*normal(0, (3, 8), (3, 2, 6)), repeat=1))

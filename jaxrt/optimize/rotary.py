@@ -1,0 +1,129 @@
+"""Rotary positions: their tables are computed once, and the usual rotation is one kernel."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrt import kernels
+from jaxrt.graph import Operation, Value, bind
+from jaxrt.kernels.rows import hold, rotate
+from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.patterns import is_reshape, varying
+from jaxrt.optimize.products import has_native_products
+
+_Term = tuple[int, Value, Value]
+"""A sign, a value and a factor."""
+
+
+def native_rotations(editor: Editor) -> None:
+    """Finds `concat(a * c - b * s, b * c + a * s)` and `x * c + concat(-b, a) * s`, for halves a, b of x."""
+    if not (has_native_products(editor) and kernels.available("rows")):
+        return
+    for operation in editor.graph.operations:
+        if operation.kind in ("concatenate", "add") and operation.outputs[0].dtype == jnp.float32:
+            (_match_halves if operation.kind == "concatenate" else _match_whole)(editor, operation)
+
+
+def hold_tables(editor: Editor) -> None:
+    """XLA would compute a sine anew for every head of every layer, and drops `optimization_barrier`."""
+    if not (has_native_products(editor) and kernels.available("rows")):
+        return
+    for operation in editor.graph.operations:
+        is_wave = operation.kind in ("sin", "cos") and operation.outputs[0].dtype == jnp.float32
+        if is_wave and _is_reused(editor, operation.outputs[0]):
+            editor.replace(operation.outputs, partial(_held, operation), *operation.inputs)
+
+
+def _held(operation: Operation, x: jax.Array) -> list[jax.Array]:
+    return [hold(*bind(operation, x))]
+
+
+def _is_reused(editor: Editor, value: Value) -> bool:
+    while (reader := editor.only_reader(value)) and is_reshape(reader):
+        value = reader.outputs[0]
+    readers = editor.readers(value)
+    return len(readers) > 1 or any(x.size > value.size for reader in readers for x in reader.outputs)
+
+
+def _match_halves(editor: Editor, join: Operation) -> None:
+    if not _joins_halves(join):
+        return
+    # For each half of the result, the sign and the factor of its own half of x, and of the other.
+    found: dict[tuple[int, bool], tuple[int, Value]] = {}
+    sources = set()
+    for place, part in enumerate(join.inputs):
+        for sign, value, factor in _terms(editor, editor.producer(part, "add", "sub")):
+            if half := _half(editor, value):
+                sources.add(half[0])
+                found[place, half[1] != place] = sign, factor
+    if len(found) == 4 and len(sources) == 1:
+        signs, factors = zip(
+            *(found[place, other] for other in (False, True) for place in (0, 1)), strict=True
+        )
+        _replace(editor, join.outputs[0], sources.pop(), signs, factors)
+
+
+def _match_whole(editor: Editor, add: Operation) -> None:
+    terms = list(_terms(editor, add))
+    for _, turned, sine in terms:
+        join = editor.producer(turned, "concatenate")
+        minus = join and _joins_halves(join) and editor.producer(join.inputs[0], "neg")
+        for _, x, cosine in terms:
+            if (
+                join
+                and minus
+                and [_half(editor, minus.inputs[0]), _half(editor, join.inputs[1])] == [(x, 1), (x, 0)]
+            ):
+                return _replace(editor, add.outputs[0], x, (1, 1, -1, 1), (cosine, cosine, sine, sine))
+
+
+def _joins_halves(join: Operation) -> bool:
+    is_pair = len(join.inputs) == 2 and join.inputs[0].shape == join.inputs[1].shape
+    return is_pair and join.params["dimension"] == join.inputs[0].ndim - 1
+
+
+def _terms(editor: Editor, total: Operation | None) -> Iterator[_Term]:
+    """The products in a sum or a difference of two, each with its factors in both orders."""
+    for index, operand in enumerate(total.inputs if total else ()):
+        if total and (product := editor.producer(operand, "mul")):
+            sign = -1 if index and total.kind == "sub" else 1
+            yield from ((sign, a, b) for a, b in (product.inputs, product.inputs[::-1]))
+
+
+def _half(editor: Editor, value: Value) -> tuple[Value, int] | None:
+    """x and 0 or 1, if `value` is the first or the second half of x's last axis."""
+    cut = editor.producer(value, "slice", "split")
+    if not cut or cut.inputs[0].shape != (*value.shape[:-1], 2 * value.shape[-1]):
+        return None
+    if cut.kind == "split":
+        return (cut.inputs[0], cut.outputs.index(value)) if len(cut.outputs) == 2 else None
+    index, rest = divmod(cut.params["start_indices"][-1], value.shape[-1] or 1)
+    return None if rest or set(cut.params["strides"] or [1]) != {1} else (cut.inputs[0], index)
+
+
+def _replace(
+    editor: Editor, result: Value, x: Value, signs: tuple[int, ...], factors: tuple[Value, ...]
+) -> None:
+    if x.shape != result.shape or not x.size:
+        return
+    # The table has a row for each index into the axes from `first` to `last`. Heads, on either side, share it.
+    axes = sorted(frozenset().union(*(varying(editor, factor) for factor in factors)) - {x.ndim - 1})
+    first, last = (axes[0], axes[-1] + 1) if axes else (0, 0)
+    rows = tuple(size if first <= axis < last else 1 for axis, size in enumerate(x.shape[:-1]))
+    half = x.shape[-1] // 2
+
+    def table(*arrays: Any) -> jax.Array:
+        parts = []
+        for index, (sign, array) in enumerate(zip(signs, arrays, strict=True)):
+            array = array[tuple(map(slice, rows))] if array.ndim else array
+            if array.shape[-1:] == x.shape[-1:]:
+                array = jnp.split(array, 2, axis=-1)[index % 2]
+            parts.append(jnp.broadcast_to(array if sign > 0 else -array, (*rows, half)))
+        return jnp.concatenate(parts, axis=-1).reshape(-1, 2, 2 * half)
+
+    (factor_table,) = editor.emit(table, *factors, key=("rotary", signs, rows, half))
+    editor.replace(result, partial(rotate, repeat=math.prod(x.shape[last:-1])), x, factor_table)
