@@ -36,7 +36,7 @@ class Builder:
     extents: dict[Hashable, Extent] = field(default_factory=dict)
     checks: list[tuple[Operation | None, Callable[[Twin], bool]]] = field(default_factory=list)
     """What rules have assumed about the model at other lengths."""
-    readers: dict[Hashable, Operation | None] = field(default_factory=dict)
+    readers: dict[Any, Operation | None] = field(default_factory=dict)
     """The operation that uses each extent which is a number in the model."""
     limits: dict[Operation, int] = field(default_factory=dict)
     known: dict[Value, Known] = field(default_factory=dict)

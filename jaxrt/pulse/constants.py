@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrt.graph import Operation, Value
 from jaxrt.graph.axes import Twin
+from jaxrt.pulse.diagonals import Diagonals
 from jaxrt.pulse.patterns import Pattern
 from jaxrt.pulse.prover import of_data
 from jaxrt.pulse.signal import Extent, Refusal, Signal
@@ -73,12 +74,14 @@ def _growing(builder: "Builder", value: Value, reader: Operation | None) -> Sign
         return np.asarray(builder.weights.get(names[0], ()) if names else ())
 
     twins = [*builder.family.twins, Twin(builder.family.graph)]
-    pattern = Pattern.find(np.asarray(value.constant), clocks[0]) if len(clocks) == 1 else None
-    if pattern is not None and all(pattern.explains(data(twin)) for twin in twins):
-        if builder.capacity is None or pattern.explains(data(builder.longest())):
-            builder.checks.append((reader, lambda twin: pattern.explains(data(twin))))
-            axis = clocks[0].axis
-            return pattern.signal(builder.extent(value, lambda twin: twin.value(value).shape[axis]))
+    example = np.asarray(value.constant)
+    pattern = Pattern.find(example, clocks[0]) if len(clocks) == 1 else Diagonals.find(example, clocks)
+    evidence = [*twins, *([builder.longest()] if pattern and builder.capacity else [])]
+    if pattern is not None and all(pattern.explains(data(twin)) for twin in evidence):
+        builder.checks.append((reader, lambda twin: pattern.explains(data(twin))))
+        if isinstance(pattern, Diagonals):
+            return pattern.signal()
+        return pattern.signal(builder.extent(value, lambda twin: twin.value(value).shape[clocks[0].axis]))
 
     def is_part(part: np.ndarray, whole: np.ndarray) -> bool:
         corner = whole[tuple(slice(size) for size in part.shape)] if whole.ndim == part.ndim else None

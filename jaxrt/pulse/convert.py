@@ -141,8 +141,9 @@ class _Attempt:
                 f"its capacity is {capacity}. Pulse the plan with a larger capacity, or start a new stream."
             )
             model.end_at(min(longest()[0], capacity), reason)
-        _check_longer(model, reference, capacity is None)
+        _check_longer(model, reference, builder)
         _check_shorter(model, reference, builder.shortest)
+        model.endings.prepare()
         return model
 
 
@@ -153,7 +154,7 @@ def _twin_or_none(reference: Reference, length: int) -> Twin | None:
         return None
 
 
-def _check_longer(model: PulsedModel, reference: Reference, endless: bool) -> None:
+def _check_longer(model: PulsedModel, reference: Reference, builder: Builder) -> None:
     """Comparing neighbouring lengths misses a branch such as `if T > 200`, which these traces find."""
     family, size = reference.family, reference.size
     tables = [
@@ -161,8 +162,10 @@ def _check_longer(model: PulsedModel, reference: Reference, endless: bool) -> No
     ]
     # NumPy makes a table in full, so the longest trace is shorter for a model that has one.
     length = (2**24, 2**17, 2**11)[min(max(tables, default=0), 2)]
+    if any(v.dtype.kind == "f" for v in builder.readers):
+        length = min(length, 2**17)  # A float32 cannot spell a much longer one exactly.
     top = (model.schedule.limit - reference.residue) // size
-    farthest = min(max(length // size, 4 * reference.pulses) + 1, top) if endless else top
+    farthest = min(max(length // size, 4 * reference.pulses) + 1, top) if builder.capacity is None else top
 
     def accepted(pulses: int) -> bool:
         try:
@@ -188,7 +191,10 @@ def _check_shorter(model: PulsedModel, reference: Reference, shortest: int) -> N
     for pulses in sorted(counts, reverse=True):
         try:
             unbroken &= model.endings.witness(reference.length(pulses), run=True)
-        except Rejection:
+        except (Difference, Rejection) as refusal:
+            # Libraries too do something else on a sequence shorter than a kernel. Such a stream cannot end.
+            if isinstance(refusal, Difference) and pulses > model.memory + 1:
+                raise
             unbroken = False
         regular = pulses if unbroken else regular
     model.regular_from(regular * reference.size)

@@ -1,7 +1,9 @@
 """How a stream ends: its true lengths, from a trace of the model that is checked against the stream."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxrt.errors import InputError
 from jaxrt.graph import Graph
@@ -10,6 +12,9 @@ from jaxrt.pulse.builder import Builder
 from jaxrt.pulse.contract import Ending, Timing
 from jaxrt.pulse.signal import Refusal, place
 from jaxrt.pulse.traces import Difference, Reference, Rejection
+
+_MOST_TRACED = 16
+"""Up to this size of pulse, the model is traced at each remainder that a stream ends on."""
 
 
 @dataclass
@@ -57,6 +62,12 @@ class Endings:
             return False
         return True
 
+    def prepare(self) -> None:
+        """Works out the first and the last remainder, while their traces are still at hand."""
+        for rest in (1, self.reference.size - 1):
+            with contextlib.suppress(Refusal):
+                self._regular(rest)
+
     def _regular(self, length: int) -> Ending:
         reference = self.reference
         pulses, rest = divmod(length, reference.size)
@@ -69,13 +80,28 @@ class Endings:
     def _traced(self, length: int) -> Ending:
         if length not in self._known:
             try:
-                self._known[length] = self._trace(length)
+                self._known[length] = self._between(length) or self._trace(length)
             except (Difference, Rejection) as refusal:
                 self._known[length] = refusal
         known = self._known[length]
         if isinstance(known, Refusal):
             raise known.with_traceback(None)
         return known
+
+    def _between(self, length: int) -> Ending | None:
+        """Saves a long pulse a trace for each remainder, if every length stands still or counts the frames."""
+        size, rest = self.reference.size, length % self.reference.size
+        if size <= _MOST_TRACED or not 1 < rest < size - 1:
+            return None
+        try:
+            first, last = self._traced(length - rest + 1), self._traced(length - rest + size - 1)
+        except Refusal:
+            return None
+        pairs = list(zip((*first.lengths, *first.outputs), (*last.lengths, *last.outputs), strict=True))
+        if any((b or 0) - (a or 0) not in (0, size - 2) for a, b in pairs):
+            return None
+        values: list[Any] = [a if a == b else (a or 0) + rest - 1 for a, b in pairs]
+        return Ending(tuple(values[: len(first.lengths)]), tuple(values[len(first.lengths) :]))
 
     def _trace(self, length: int) -> Ending:
         try:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.pulse import bounds
+from jaxrt.pulse.prover import of_data
 from jaxrt.pulse.signal import Clock, Extent, Signal, Windows
 from jaxrt.pulse.step import Step
 from jaxrt.pulse.tables import periodic_bound
@@ -79,6 +80,8 @@ class Pattern:
         return rows
 
     def _bound(self, prover: Any, windows: Windows) -> bounds.Bound:
+        if not windows[0].rate and windows[0].stop <= len(self.head):
+            return of_data(self._rows(np, np.arange(max(windows[0].start, 0), windows[0].stop), None))
         cycle = self.cycle.reshape(len(self.cycle), -1)
         plain = periodic_bound(cycle.min(1), cycle.max(1), float(self.climb), windows[0])
         fixes = np.concatenate([self.head.ravel(), self.tail.ravel(), [0]])

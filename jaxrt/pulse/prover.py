@@ -106,7 +106,7 @@ class Prover:
         if signal.bound is None:
             return between(-MODERATE, MODERATE) if opaque else bounds.of_dtype(signal.dtype)
         result = bounds.fitted(signal.bound(self, windows, *inputs), signal.dtype)
-        if opaque and inputs and all(x.moderate for x in inputs):
+        if opaque and inputs and all(x.moderate for x in inputs) and result.most > -bounds.INF:
             return result.within(-MODERATE, MODERATE)
         return result
 

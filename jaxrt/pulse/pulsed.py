@@ -53,6 +53,12 @@ class PulsedModel:
             fingerprint=fingerprint(program, reference.size),
         )
 
+    @property
+    def memory(self) -> int:
+        """How many pulses the longest history spans."""
+        histories = self._program.histories.items()
+        return max((-(-leaf.initial.shape[x.clock.axis] // x.clock.rate) for x, leaf in histories), default=0)
+
     def end_at(self, limit: int, reason: str) -> None:
         """Lowers the length that a stream may reach."""
         if limit <= self.schedule.limit:
@@ -103,7 +109,7 @@ def _streamable(builder: Builder, x: Signal | Refusal, value: Value) -> Signal:
     if isinstance(x, Refusal):
         raise x.blame(operation) if operation else x
     if x.gap or x.tails:
-        raise x.gap.refusal if x.gap else x.tails[0].refusal
+        raise x.flaw()
     if len(x.clocks) > 1:
         raise Refusal(operation, f"it makes an output with {time} on several axes. Leave that output out.")
     if x.clocks and x.clock.fold > 1:

@@ -184,6 +184,10 @@ class Signal:
         sizes = dict(zip(self.axes, windows, strict=True))
         return tuple(sizes[axis].size if axis in sizes else size for axis, size in enumerate(self.shape))
 
+    def flaw(self) -> Refusal:
+        """Why a signal with a gap or tails cannot be used as it is."""
+        return self.gap.refusal if self.gap else self.tails[0].refusal
+
     def but(self, **changes: Any) -> "Signal":
         return replace(self, **changes)
 
@@ -196,7 +200,8 @@ def settled(signal: Signal, *, view: bool = False, cheap: bool = False) -> Signa
     inputs, clocks = signal.inputs, signal.clocks
     live = signal.live or any(x.live for x in inputs)
     due = max([signal.due, *(x.due for x in inputs)])
-    stored = live and len(clocks) == 1 and clocks[0].fold == 1 and not view and not signal.eager
+    plain = len(clocks) == 1 and clocks[0].fold == 1 and not clocks[0].uniform
+    stored = live and plain and not view and not signal.eager
     if due > 1 and (stored or signal.eager):
         clock = waiting(clocks[0], due)
         if cheap and clock != clocks[0]:

@@ -143,6 +143,9 @@ class Site:
                 "A running sum (jnp.cumsum), a window or a causal mask would stream."
             )
         order = list(self.rates())
+        for x in inputs:
+            if x.tails and order:
+                raise x.flaw()
         if any(axis not in order for route in routes for axis in route):
             raise self.refuse(f"one pulse of {self.time} does not give it a whole frame.", misfit=True)
         joined: dict[int | None, list[Clock]] = {axis: [] for axis in order}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from jaxrt.errors import Error
 from jaxrt.graph import Graph
 from jaxrt.graph.axes import Family, MismatchError, Twin
-from jaxrt.pulse.normalize import normalize
+from jaxrt.pulse.idioms import normalize
 from jaxrt.pulse.signal import Refusal
 
 
@@ -31,7 +31,7 @@ class Traces:
         if self._kept is not None and length in self._kept:
             return self._kept[length]
         try:
-            graph = normalize(self.graph_at(length))
+            graph = normalize(self.graph_at(length), whole=True)
         except Error as error:
             cause = error.__cause__ or error
             what = str(cause).strip().split("\n")[0][:300]

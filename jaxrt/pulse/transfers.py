@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxrt.graph import Operation
 from jaxrt.pulse import bounds
-from jaxrt.pulse.bounds import ZERO, Bound, between
+from jaxrt.pulse.bounds import INF, ZERO, Bound, between
 
 COPIES = {
     *("broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "slice", "concatenate", "pad", "stack"),
@@ -41,6 +41,7 @@ _TRANSFERS: dict[str, Callable[..., Bound]] = {
     "select_n": bounds.select,
     "exp": bounds.rising(bounds.exp),
     "exp2": bounds.rising(lambda x: bounds.exp(x * math.log(2))),
+    "log": bounds.rising(lambda x: math.log(x) if x > 0 else -INF),
     "tanh": bounds.rising(math.tanh),
     "logistic": bounds.rising(lambda x: 1 / (1 + bounds.exp(-x))),
     "sqrt": bounds.rising(lambda x: math.sqrt(max(x, 0))),

@@ -12,7 +12,6 @@ from jaxrt.pulse.prover import of_data
 from jaxrt.pulse.signal import Clock, Extent, Leaf, Signal, Tail, Window, Windows, settled
 from jaxrt.pulse.step import Step, choose, cut, take
 
-
 Place = int | tuple[Extent, int]
 """A frame: counted from the start, or a number of frames after a length."""
 

@@ -20,6 +20,8 @@ from jaxrt.pulse.transfers import COPIES
 from jaxrt.pulse.views import fault, masked
 
 _LONGEST_LOOK_AHEAD = 2**14
+_MOST_ROWS = 64
+"""The longest pulse whose rows are proved one by one."""
 _TAME = COPIES | {
     *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "select_n", "exp", "tanh", "logistic"),
     *("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "iota", "convert_element_type", "dot_general"),
@@ -148,6 +150,13 @@ class _Proof:
         return queries, Window(self.keys.rate, start, max(self.span, start + 1))
 
     def _is_negligible(self, queries: Window, keys: Window) -> bool:
+        """Row by row, a bound keeps track of more, such as that `i - i % 4` starts a block."""
+        rows = range(queries.start, queries.stop) if 1 < queries.size <= _MOST_ROWS else ()
+        return self._vanishes(queries, keys) or (
+            bool(rows) and all(self._vanishes(Window(queries.rate, row, row + 1), keys) for row in rows)
+        )
+
+    def _vanishes(self, queries: Window, keys: Window) -> bool:
         found = (self.prover.bound(o.signal, o.windows(queries, keys)) for o in self.scores)
         if self.floor is not None:
             return any(bound.most <= self.floor for bound in found)
@@ -165,7 +174,7 @@ class _Proof:
         ceiling = self.prover.bound(
             scores.signal, scores.windows(Window(query.rate, 0, query.rate), far)
         ).most
-        if query.rate == keys.rate <= 64 and keys.extra >= query.extra:
+        if query.rate == keys.rate <= _MOST_ROWS and keys.extra >= query.extra:
             for shift in {0, keys.extra - query.extra}:
                 rows = [Window(query.rate, phase, phase + 1) for phase in range(query.rate)]
                 diagonal = [scores.windows(row, row.shifted(shift)) for row in rows]
@@ -191,7 +200,7 @@ class _Proof:
             end = site.builder.extent(
                 (site.operation, "rows"), lambda twin: twin.value(site.output).shape[self.query.axis]
             )
-            faults.append((message, lambda: fault(result.but(faults=()), end, lambda x: x < self.floor)))
+            faults.append((message, lambda: fault(result, end, lambda x: x < self.floor)))
         if self.prover.trust >= Trust.MASKS:
             for o in self.scores:
                 for x in sorted(
@@ -208,10 +217,11 @@ class _Proof:
 
     def _is_tame(self, operand: _Operand, queries: Window, ahead: Window) -> bool:
         """Whether the model's own mask is sure to hide the part of the caches that is not filled yet."""
-        pending, seen = [(operand.signal, operand.windows(queries, ahead))], set()
+        # No view brings a window this long down to the size of the queries', so it marks the keys.
+        pending, seen = [(operand.signal, operand.windows(queries, ahead._replace(stop=2**60)))], set()
 
         def is_ahead(windows: Windows) -> bool:
-            return any(window.stop >= self.span // 2 + queries.stop for window in windows)
+            return any(window.stop > 2**40 for window in windows)
 
         while pending:
             x, windows = request = pending.pop()

@@ -5,19 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxrt.graph.kinds import ELEMENTWISE
 from jaxrt.pulse import bounds
 from jaxrt.pulse.signal import Signal
 from jaxrt.pulse.site import AxisMap, Site, pulse_rule
 
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
-    cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf
-    erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log
-    log1p log2 logistic lt lt_to max min mul mulhi ne neg nextafter not or polygamma population_count pow
-    real reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh xor zeta
-    random_bits random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32
-"""
+_KEYS = ("random_bits", "random_fold_in", "random_seed", "random_split", "random_unwrap", "random_wrap")
 _MATRICES = ("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
 
 
@@ -31,7 +24,7 @@ def dropping(dropped: Collection[int]) -> AxisMap:
     return lambda index, axis: None if axis in dropped else axis - sum(int(a < axis) for a in dropped)
 
 
-@pulse_rule(*_ELEMENTWISE.split())
+@pulse_rule(*ELEMENTWISE, *_KEYS, "threefry2x32", "bitcast_convert_type")
 def _elementwise(site: Site, *inputs: Signal) -> list[Signal]:
     return site.per_frame(*inputs)
 

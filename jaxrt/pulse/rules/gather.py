@@ -8,7 +8,7 @@ from jax.lax import GatherScatterMode
 
 from jaxrt.pulse import bounds
 from jaxrt.pulse.band import Band, largest, pulse_of
-from jaxrt.pulse.rules.indices import columns, with_column
+from jaxrt.pulse.rules.indices import Known, columns, counted, own_rows, with_column, zeroed
 from jaxrt.pulse.rules.slices import edge, windowed
 from jaxrt.pulse.signal import Refusal, Signal, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
@@ -16,7 +16,16 @@ from jaxrt.pulse.step import Step
 
 
 @pulse_rule("gather")
-def _gather(site: Site, x: Signal, indices: Signal) -> Signal:
+@rescue_rule("gather")
+def _gather(site: Site, x: Known, indices: Known) -> Signal | None:
+    if isinstance(x, Refusal) or x.gap:
+        return None
+    if x.tails:
+        raise x.flaw()
+    if isinstance(indices, Signal) and indices.gap:
+        # The first frames of `x[i - 1]` come from the end, which is fine if a mask then hides them.
+        result = _gather(site, x, indices.but(gap=None))
+        return result.but(gap=indices.gap) if result and len(result.clocks) == 1 else None
     numbers, sizes = site.params["dimension_numbers"], site.params["slice_sizes"]
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     offsets = dict(zip((a for a in range(len(x.shape)) if a not in gone), numbers.offset_dims, strict=True))
@@ -31,6 +40,16 @@ def _gather(site: Site, x: Signal, indices: Signal) -> Signal:
             return rows[place] if place < len(rows) else None
         return offsets[axis] if offsets.get(axis) in site.rates() else None
 
+    own = indexed.get(x.axes[0]) if len(x.clocks) == 1 and x.axes[0] not in offsets else None
+    if own is not None and (along := own_rows(site, x, parts, own)) is not None:
+        return site.per_frame(
+            x,
+            zeroed(site, parts, own),
+            axes=lambda index, axis: rows[axis if index else along],
+            compute=lambda shape, array, places: site.bind(array, counted(places, own, along)),
+        )[0]
+    if isinstance(indices, Refusal):
+        return None
     for axis in x.axes:
         if axis not in indexed:
             continue
@@ -48,19 +67,10 @@ def _gather(site: Site, x: Signal, indices: Signal) -> Signal:
     def frames(shape: tuple[int, ...], array: Any, places: Any) -> Any:
         for column, least in lowest.items():
             places = with_column(places, column, places[..., column] - least)
-        own = tuple(shape[offsets[axis]] if axis in offsets else size for axis, size in enumerate(sizes))
-        return site.bind(array, places, slice_sizes=own)
+        taken = tuple(shape[offsets[axis]] if axis in offsets else size for axis, size in enumerate(sizes))
+        return site.bind(array, places, slice_sizes=taken)
 
     return site.per_frame(x, indices, axes=axes, compute=frames)[0]
-
-
-@rescue_rule("gather")
-def _wrapping(site: Site, x: Signal | Refusal, indices: Signal | Refusal) -> Signal | None:
-    """The first frames of `x[i - 1]` come from the end, which is fine if a mask then hides them."""
-    if isinstance(x, Refusal) or isinstance(indices, Refusal) or x.gap or x.tails:
-        return None
-    result = _gather(site, x, indices.but(gap=None))
-    return result.but(gap=indices.gap) if len(result.clocks) == 1 else None
 
 
 def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column: int, axis: int) -> Signal:

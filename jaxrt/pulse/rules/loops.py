@@ -149,7 +149,7 @@ def _combined(
         if isinstance(x, Refusal):
             return x
         if x.gap or x.tails:
-            return x.gap.refusal if x.gap else x.tails[0].refusal
+            return x.flaw()
         parts.append(x)
     clocks = [
         site.join(axis, [c for x in parts for c in x.clocks if c.axis == axis - new_axes], value)

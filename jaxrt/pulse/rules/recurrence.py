@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxrt.graph import evaluate
 from jaxrt.graph.compat import scan_counts
+from jaxrt.pulse import bounds
 from jaxrt.pulse.rules.edges import number
 from jaxrt.pulse.rules.windows import neutral
 from jaxrt.pulse.signal import Clock, Leaf, Refusal, Signal, Window, Windows
@@ -38,6 +39,8 @@ def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
             f"it accumulates a value that has {site.time} on two axes. "
             "Accumulate along one, and take differences."
         )
+    if kind == "cumsum" and x.clock.uniform and x.clock.fold == 1:
+        return _multiples(site, x)
     nothing = neutral(kind.removeprefix("cum"), x.dtype)
     total = Leaf("total", np.full(x.shape_at((Window(0, 0, 1),)), nothing))
 
@@ -51,6 +54,22 @@ def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
     # Frames before the first hold junk, which a running total would never forget.
     inputs = [masked(x, axis, site.extent(0, axis), nothing)]
     return result_of(stateful(inputs, clock, [total], accumulate), 0, site.output, axis)
+
+
+def _multiples(site: Site, x: Signal) -> Signal:
+    """The running sum of a constant is a position, and so can make a mask."""
+
+    def frames(step: Step, windows: Windows, array: Any) -> Any:
+        counts = lax.convert_element_type(step.frames(windows[0]) + 1, x.dtype)
+        return array * lax.broadcast_in_dim(counts, array.shape, x.axes)
+
+    def bound(prover: Any, windows: Windows, each: bounds.Bound) -> bounds.Bound:
+        rate, start, stop = windows[0]
+        return bounds.multiply(bounds.moving(rate, start + 1, stop, 1), each)
+
+    return site.signal(
+        [x], lambda windows: [windows], frames, [site.clock(x.clock.axis, x.clock.ready)], bound=bound
+    )
 
 
 def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:

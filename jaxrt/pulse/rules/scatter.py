@@ -1,25 +1,21 @@
-"""Updates: `.at[]` within a frame, on a run of frames, and at indices that keep pace with the stream."""
+"""Updates with `.at[]`: within each frame, or on a run of frames."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.lax import GatherScatterMode
 
-from jaxrt.pulse.band import Band, pulse_of
+from jaxrt.pulse.bounds import Bound, hull
 from jaxrt.pulse.constants import Length, fixed
 from jaxrt.pulse.rules.edges import ready_for
-from jaxrt.pulse.rules.indices import columns, with_column
-from jaxrt.pulse.signal import Refusal, Signal, Window, Windows
+from jaxrt.pulse.rules.indices import Known, columns, counted, own_rows, with_column, zeroed
+from jaxrt.pulse.rules.overlap import following, unbounded
+from jaxrt.pulse.signal import Refusal, Signal, Windows, settled
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
-from jaxrt.pulse.step import Step, choose, cut
-from jaxrt.pulse.views import Place, locate, overlaid, retimed, shifted, stretched, view
+from jaxrt.pulse.views import Place, locate, overlaid, shifted, stretched, view
 
-Known = Signal | Refusal
 _SCATTERS = [f"scatter{kind}" for kind in ("", "-add", "-sub", "-mul", "-min", "-max")]
 
 
@@ -46,34 +42,38 @@ def _scatter(site: Site, x: Known, indices: Known, update: Known) -> Signal | No
         return axis if index == 0 else batches.get(axis if index == 1 else rows.index(axis))
 
     if all(map(is_whole, x.axes)):
-        if isinstance(indices, Refusal) or x.gap or indices.gap or any(y.tails for y in (x, indices, update)):
-            return _unless_tails(x, indices, update)
-        return site.per_frame(x, indices, update, axes=axes)[0]
-    if len(x.clocks) > 1 or any(isinstance(p, Signal) and (p.gap or p.tails) for p in parts):
-        raise site.refuse(f"it updates a part of a value that has {site.time} on two axes. Use jnp.where.")
-    axis = x.clock.axis
-    start = parts[indexed[axis]] if axis in indexed else fixed(np.int32(0), np.dtype(np.int32))
-    if isinstance(indices, Signal) and indices.clocks and isinstance(start, Signal):
-        if x.gap or update.tails:
-            return _unless_tails(update)
+        return site.per_frame(*_sound(x, indices, update), axes=axes)[0]
+    if len(x.clocks) > 1:
+        raise _two_axes(site)
+    axis, column = x.clock.axis, indexed.get(x.clock.axis)
+    if column is not None and axis not in windows and (along := own_rows(site, x, parts, column)) is not None:
+        return site.per_frame(
+            *_sound(x, zeroed(site, parts, column), update),
+            axes=lambda index, own: axis if own == (axis, along, rows[along])[index] else None,
+            compute=lambda shape, array, places, new: site.bind(array, counted(places, column, along), new),
+        )[0]
+    if site.rates(site.operation.inputs[1]):
+        x, indices, update, *signals = _sound(x, indices, update, *parts)
+        if column is None or len(indices.clocks) > 1 or update.axes != (rows[indices.clock.axis],):
+            raise unbounded(site)
         size = update.shape[windows[axis]] if axis in windows else 1
-        if axis not in indexed or len(indices.clocks) > 1 or update.axes != (rows[indices.clock.axis],):
-            raise _unbounded(site)
-        return _following(site, x, indices, update, start, indexed[axis], size)
+        return following(site, x, indices, update, signals[column], column, size)
+    sizes = [update.shape[windows[a]] if a in windows else 1 for a in range(len(x.shape)) if a != axis]
+    replaces = site.operation.kind == "scatter" and sizes == [*x.shape[:axis], *x.shape[axis + 1 :]]
     if axis not in windows:
         update, numbers, windows[axis] = _with_axis(update, numbers, axis, sum(a < axis for a in kept))
 
-    def apply(array: Any, rows: Any, places: Any) -> Any:
-        places = with_column(places, indexed[axis], 0) if axis in indexed else places
-        return site.bind(array, places, rows, dimension_numbers=numbers)
+    def apply(array: Any, new: Any, places: Any) -> Any:
+        places = places if column is None else with_column(places, column, 0)
+        return site.bind(array, places, new, dimension_numbers=numbers)
 
-    whole = len(parts) == int(axis in indexed) and all(
-        update.shape[windows[a]] == x.shape[a] for a in kept if a != axis
+    start = fixed(np.int32(0), np.dtype(np.int32)) if column is None else parts[column]
+    others = (
+        [zeroed(site, parts, column)] if isinstance(start, Length) and column is not None else _sound(indices)
     )
-    others = [_without_lengths(site, indices, parts)]
-    return _on_run(
-        site, x, update, windows[axis], start, apply, others, whole and site.operation.kind == "scatter"
-    )
+    if site.operation.inputs[1].ndim > 1:
+        raise unbounded(site)
+    return _on_run(site, x, update, windows[axis], start, apply, others, replaces and len(parts) == 1)
 
 
 @pulse_rule("dynamic_update_slice")
@@ -84,40 +84,27 @@ def _update_slice(site: Site, x: Known, update: Known, *starts: Known) -> Signal
     partial = [c.axis for c in x.clocks if (along := update.along(c.axis)) is None or along.extra != c.extra]
     zero = fixed(np.zeros((), site.operation.inputs[2].dtype), site.operation.inputs[2].dtype)
     others = [zero if axis in x.axes else start for axis, start in enumerate(starts)]
-    signals = [start for start in others if isinstance(start, Signal) and not start.tails]
-    if len(signals) < len(others) or (not partial and (x.gap or update.tails)):
-        return _unless_tails(update, *others)
     if not partial:
-        return site.per_frame(x, update, *signals)[0]
+        return site.per_frame(*_sound(x, update, *others))[0]
     if len(x.clocks) > 1:
-        raise site.refuse(f"it updates a part of a value that has {site.time} on two axes. Use jnp.where.")
+        raise _two_axes(site)
     (axis,) = partial
-    whole = all(update.shape[a] == size for a, size in enumerate(x.shape) if a != axis)
-    return _on_run(site, x, update, axis, starts[axis], site.bind, signals, whole)
+    replaces = all(update.shape[a] == size for a, size in enumerate(x.shape) if a != axis)
+    return _on_run(site, x, update, axis, starts[axis], site.bind, _sound(*others), replaces)
 
 
-def _unless_tails(*inputs: Known) -> None:
+def _sound(*inputs: Known) -> list[Signal]:
+    """The inputs, if none of them needs the future."""
+    signals = []
     for x in inputs:
-        if isinstance(x, Refusal) or x.gap:
-            raise x if isinstance(x, Refusal) else x.gap.refusal  # type: ignore[union-attr]
-        if x.tails:
-            raise x.tails[0].refusal
+        if isinstance(x, Refusal) or x.gap or x.tails:
+            raise x if isinstance(x, Refusal) else x.flaw()
+        signals.append(x)
+    return signals
 
 
-def _without_lengths(site: Site, indices: Known, parts: list[Known]) -> Signal:
-    """The indices, with zero in a column that is counted from the end."""
-    if isinstance(indices, Signal):
-        return indices
-    value = site.operation.inputs[1]
-    zero = fixed(np.zeros((*value.shape[:-1], 1), value.dtype), value.dtype)
-    signals = [zero if isinstance(part, Length) else part for part in parts]
-    if sum(isinstance(part, Length) for part in parts) != 1 or any(isinstance(x, Refusal) for x in signals):
-        raise indices.blame(site.operation)
-
-    def joined(step: Step, windows: Windows, *arrays: Any) -> Any:
-        return jnp.concatenate(arrays, -1)
-
-    return view(zero, lambda _: [()] * len(signals), joined, inputs=tuple(signals), shape=value.shape)
+def _two_axes(site: Site) -> Refusal:
+    return site.refuse(f"it updates a part of a value that has {site.time} on two axes. Use jnp.where.")
 
 
 def _with_axis(update: Signal, numbers: Any, axis: int, rank: int) -> tuple[Signal, Any, int]:
@@ -152,57 +139,47 @@ def _on_run(
     """Updates a run of frames: `apply(x, update, *others)` does so to windows that are lined up."""
     clock = site.plain(x, x.clock.axis)
     first, ready = _first_frame(site, start), clock.ready
+    stop: Place
     if update.clocks:
         if (
             update.axes != (along,)
             or not isinstance(first, int)
             or site.plain(update, along).rate != clock.rate
         ):
-            raise _unbounded(site)
-        end = site.builder.extent(
-            (site.operation, "update"),
-            lambda twin: twin.operation(site.operation).inputs[_update_index(site)].shape[along],
-        )
+            raise unbounded(site)
+        end = site.extent(1 if site.operation.kind == "dynamic_update_slice" else 2, along)
+        room, offset = site.extent(0, clock.axis), first
         site.builder.checks.append(
-            (site.operation, lambda t: first + end.measure(t) <= site.extent(0, clock.axis).measure(t))
+            (site.operation, lambda twin: offset + end.measure(twin) <= room.measure(twin))
         )
-        site.extent(0, clock.axis)
         lined_up, stop = shifted(update, along, -first), (end, first)
         ready = min(ready, lined_up.clock.ready)
     else:
-        count = update.shape[along]
         lined_up = stretched(update, replace(clock, axis=along), lambda step: locate(step, first))
-        stop = first + count if isinstance(first, int) else (first[0], first[1] + count)
         if isinstance(first, int):
-            _unless_tails(update)
+            stop = first + _sound(update)[0].shape[along]
         else:
+            stop = (first[0], first[1] + update.shape[along])
             waits = [ready_for(site, tail, first[0]) for tail in update.tails]
             ready = min(ready, *(first[1] + own for own in (first[0].extra, *waits)))
+            room, (length, beyond) = site.extent(0, clock.axis), stop
+            site.builder.checks.append(
+                (site.operation, lambda t: length.measure(t) + beyond <= room.measure(t))
+            )
 
     def taps(windows: Windows) -> list[Windows]:
         return [windows, windows, *[()] * len(others)]
 
+    def bound(prover: Any, windows: Windows, old: Bound, new: Bound, *_: Bound) -> Bound:
+        return new if replaces else hull(old, new)
+
     gap, x = x.gap, x.but(gap=None) if x.gap else x
     if gap and replaces and first == 0 and isinstance(stop, int) and stop >= gap.frames:
         gap = None
-    patch = view(x, taps, lambda step, windows, *arrays: apply(*arrays), inputs=(x, lined_up, *others))
-    if site.operation.kind not in ("scatter", "dynamic_update_slice"):
-        patch = patch.but(bound=None)
+    known = bound if site.operation.kind in ("scatter", "dynamic_update_slice") else None
+    patch = view(x, taps, lambda step, _, *arrays: apply(*arrays), inputs=(x, lined_up, *others), bound=known)
     result = overlaid(x, patch, clock.axis, first, stop)
-    clocks = retimed(result, site.clock(clock.axis, ready))
-    return site.signal(
-        [result],
-        lambda ws: [ws],
-        lambda step, ws, array: array,
-        clocks,
-        cheap=True,
-        gap=gap,
-        bound=lambda p, w, given: given,
-    )
-
-
-def _update_index(site: Site) -> int:
-    return 1 if site.operation.kind == "dynamic_update_slice" else 2
+    return settled(result.but(clocks=(site.clock(clock.axis, ready),), gap=gap, repeated=False), cheap=True)
 
 
 def _first_frame(site: Site, start: Known) -> Place:
@@ -210,58 +187,7 @@ def _first_frame(site: Site, start: Known) -> Place:
         return start.extent, int(start.shift)
     if isinstance(start, Refusal):
         raise start.blame(site.operation)
-    bound = site.builder.prover.bound(start)
+    bound = site.builder.prover.bound(_sound(start)[0])
     if bound.least != bound.most or bound.least < 0:
-        raise _unbounded(site)
+        raise unbounded(site)
     return int(bound.least)
-
-
-def _following(
-    site: Site, x: Signal, indices: Signal, update: Signal, positions: Signal, column: int, size: int
-) -> Signal:
-    """Each frame of the update lands provably near its own place in the stream, as in overlap-add."""
-    target, pace = site.plain(x, x.clock.axis), site.plain(indices, indices.clock.axis)
-    arrived = min(pace.ready, site.plain(update, update.clock.axis).ready)
-    coming, pulses = pulse_of(pace.rate, arrived)
-    low, high = site.builder.prover.bound(positions, (coming,)).along(target.rate)
-    if not math.isfinite(high - low) or site.params["mode"] == GatherScatterMode.CLIP:
-        raise _unbounded(site, misfit=not positions.live)
-    low, high = (int(edge) - pulses * target.rate for edge in (low, high + size - 1))
-    earlier = (high - low) // target.rate
-    read = Window(pace.rate, arrived - earlier * pace.rate, arrived + pace.rate)
-    band = Band(Window(target.rate, low, low + target.rate), read)
-    count, end, margin = site.extent(1, pace.axis), site.extent(0, target.axis), size - 1
-
-    def frames(step: Step, windows: Windows, array: Any, places: Any, rows: Any) -> Any:
-        (window,), wanted = windows, places[..., column].astype(jnp.int32)
-        own = step.frames(band.reads(window))
-        lands = choose(
-            (own >= 0) & (own < step.length(count)) if step.flush else own >= 0, pace.axis, wanted >= 0, False
-        )
-        if step.flush:
-            lands &= wanted + size <= step.length(end)
-        local = jnp.where(lands, wanted - step.frame(window.rate, window.start - margin), -1)
-        wide = site.bind(
-            cut(array, target.axis, -margin, window.size + margin),
-            with_column(places.astype(jnp.int32), column, local),
-            rows,
-            mode=GatherScatterMode.FILL_OR_DROP,
-            indices_are_sorted=False,
-            unique_indices=False,
-        )
-        return cut(wide, target.axis, margin, margin + window.size)
-
-    def taps(windows: Windows) -> list[Windows]:
-        return [windows, *[(band.reads(windows[0]),)] * 2]
-
-    # An update that hangs over the end is dropped whole, so its first frames have to wait for its last.
-    ready = min(low, target.ready, target.extra - margin)
-    return site.signal([x, indices, update], taps, frames, [site.clock(target.axis, ready)])
-
-
-def _unbounded(site: Site, misfit: bool = False) -> Refusal:
-    return site.refuse(
-        f"the frames that it updates along {site.time} are neither a fixed run nor provably near their "
-        "source. Use a slice with a constant start, or indices computed from positions (jnp.arange).",
-        misfit=misfit,
-    )

@@ -7,17 +7,24 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from jaxrt.graph import Graph, Operation, Value, splice
-from jaxrt.pulse.associative import sequential_scans
+from jaxrt.pulse.idioms.associative import sequential_scans
+from jaxrt.pulse.idioms.counters import by_frames
+from jaxrt.pulse.idioms.graphs import Rewrite, leading_to
+from jaxrt.pulse.idioms.sinks import without_sinks
+from jaxrt.pulse.idioms.skew import unskewed
 
 Producers = dict[Value, Operation]
-Rewrite = tuple[list[Operation], tuple[Value, ...]] | None
 
 
-def normalize(graph: Graph) -> Graph:
-    """The same function, without the operations that no output needs. Effects are dropped too."""
-    graph = sequential_scans(graph)
+def normalize(graph: Graph, *, whole: bool = False) -> Graph:
+    """The same function, without the operations that no output needs. Effects are dropped too.
+
+    A `whole` model has its weights apart from its inputs, which the body of a loop does not.
+    """
+    graph, live = sequential_scans(graph), set(graph.inputs)
     renamed: dict[Value, Value] = {}
     producers: Producers = {}
     operations: list[Operation] = []
@@ -25,19 +32,18 @@ def normalize(graph: Graph) -> Graph:
         if any(value in renamed for value in operation.inputs):
             operation = replace(operation, inputs=tuple(renamed.get(v, v) for v in operation.inputs))
         rewrite = _REWRITES[operation.kind](operation, producers) if operation.kind in _REWRITES else None
+        if whole and operation.kind == "scan":
+            rewrite = by_frames(operation, live)
         made, results = rewrite or ([operation], operation.outputs)
+        if whole and not live.isdisjoint(operation.inputs):
+            live.update(results)
         renamed.update(
             (old, new) for old, new in zip(operation.outputs, results, strict=True) if old is not new
         )
         producers.update((value, own) for own in made for value in own.outputs)
         operations.extend(made)
     outputs = tuple(renamed.get(value, value) for value in graph.outputs)
-    needed, kept = set(outputs), []
-    for operation in reversed(operations):
-        if not needed.isdisjoint(operation.outputs):
-            kept.append(operation)
-            needed.update(operation.inputs)
-    return replace(graph, operations=tuple(reversed(kept)), updates={}, outputs=outputs)
+    return replace(graph, operations=leading_to(operations, outputs), updates={}, outputs=outputs)
 
 
 def _convert(operation: Operation, producers: Producers) -> Rewrite:
@@ -65,6 +71,10 @@ def _concatenate(operation: Operation, producers: Producers) -> Rewrite:
     """Drops empty parts. A last part that is one repeated number is a pad, since its size may vary."""
     axis, (result,) = operation.params["dimension"], operation.outputs
     last, fill = operation.inputs[-1], _repeated_number(operation.inputs[-1], producers)
+    if operation.inputs[0].shape[axis:] == last.shape[axis:] == (1,) and jnp.issubdtype(
+        last.dtype, jnp.integer
+    ):
+        fill = None  # These are the columns of indices, which the rules for gathers read apart.
     parts = [part for part in operation.inputs[: None if fill is None else -1] if part.shape[axis]]
     if not parts or (fill is None and len(parts) == len(operation.inputs) > 1):
         return None
@@ -95,9 +105,19 @@ def _tile(operation: Operation, producers: Producers) -> Rewrite:
     return splice(tile, *operation.inputs, origin=operation.origin)
 
 
+def _solve(operation: Operation, producers: Producers) -> Rewrite:
+    """Keeps the function that solves, and drops those that only its derivatives need."""
+    counts = operation.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    inputs = (*operation.inputs[first : first + counts.solve], *operation.inputs[sum(counts) :])
+    return splice(jaxpr_as_fun(operation.params["jaxprs"].solve), *inputs, origin=operation.origin)
+
+
 _REWRITES: dict[str, Callable[[Operation, Producers], Rewrite]] = {
     "convert_element_type": _convert,
     "split": _split,
     "concatenate": _concatenate,
     "tile": _tile,
+    "slice": lambda *arguments: without_sinks(*arguments) or unskewed(*arguments),
+    "custom_linear_solve": _solve,
 }
