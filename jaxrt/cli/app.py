@@ -10,7 +10,15 @@ from jaxrt.errors import Error
 
 # Each is a function of that name in the module of that name.
 COMMANDS: tuple[str, ...] = (
+    "demo",
+    "run",
+    "stream",
     "generate",
+    "export",
+    "describe",
+    "profile",
+    "compare",
+    "devices",
     "inspect",
     "convert",
 )

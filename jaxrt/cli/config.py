@@ -1,0 +1,173 @@
+"""The YAML file that describes a model, its plan, its stream and its training."""
+
+import re
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from jaxrt.errors import InputError
+from jaxrt.record import nearest
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).resolve()
+
+
+def _local_or_remote(source: str, info: ValidationInfo) -> str:
+    """A path is taken from the config's folder. What is not there may be a hub id or an address."""
+    path = _beside_config(Path(source), info)
+    return str(path) if path.exists() or source.startswith((".", "~", "/")) else source
+
+
+def _path_or_address(source: str, info: ValidationInfo) -> str:
+    return source if "://" in source else str(_beside_config(Path(source), info))
+
+
+def _in_file_or_module(factory: str, info: ValidationInfo) -> str:
+    home, _, name = factory.rpartition(":")
+    if not (home and name):
+        raise ValueError("write it as package.module:name or as file.py:name")
+    return f"{_beside_config(Path(home), info)}:{name}" if home.endswith(".py") else factory
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+File = Annotated[Path, AfterValidator(_beside_config)]
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
+Rate = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given.keys() - cls.model_fields.keys():
+            hint = nearest(str(key), cls.model_fields) or f" The keys are {', '.join(cls.model_fields)}."
+            raise ValueError(f"unknown key {key!r}.{hint}")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class ModelSection(_Section):
+    pretrained: Annotated[str, AfterValidator(_local_or_remote)] | None = None
+    factory: Annotated[str, AfterValidator(_in_file_or_module)] | None = None
+    arguments: dict[str, Any] = {}
+    files: dict[str, File] = {}
+    seed: Annotated[int, Field(ge=0)] = 0
+    checkpoint: Annotated[str, AfterValidator(_path_or_address)] | None = None
+    prefix: str | None = None
+    method: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.pretrained is None) == (self.factory is None):
+            raise ValueError("give either `pretrained` or `factory`")
+        if self.pretrained and (self.arguments or self.files):
+            raise ValueError("`arguments` and `files` go to a `factory`, not to a `pretrained` model")
+        return self
+
+
+class PlanSection(_Section):
+    sizes: dict[str, Count] = {}
+    buckets: dict[str, list[Count]] = {}
+    device: str | None = None
+    weight_dtype: Literal["bfloat16", "int8"] | None = None
+    compute_dtype: Literal["bfloat16"] | None = None
+
+
+class StreamSection(_Section):
+    symbol: str = "T"
+    pulse: Count = 1
+    capacity: Count | None = None
+    sample_rate: Count | None = None
+
+
+class TrainSection(_Section):
+    folder: File
+    dataset: Literal["digits"] | None = None
+    text: File | None = None
+    context: Count = 64
+    steps: Count = 1000
+    batch: Count = 64
+    learning_rate: Rate = 1e-3
+    weight_decay: Rate = 0.0
+    save_every: Count = 100
+    keep: Count = 3
+    data_parallel: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.dataset is None) == (self.text is None):
+            raise ValueError("give either `dataset` or `text`")
+        return self
+
+
+class Config(_Section):
+    """A whole file. Its paths are absolute once it has been read."""
+
+    model: ModelSection
+    inputs: dict[str, str]
+    tokenizer: Annotated[str, AfterValidator(_local_or_remote)] | None = None
+    plan: PlanSection = PlanSection()
+    stream: StreamSection | None = None
+    train: TrainSection | None = None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is written twice, and reads `1e-3` as a number, as YAML 1.2 does."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[typing.Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def read_config(path: Path) -> Config:
+    """Raises `InputError` with the file, the key and the cause."""
+    try:
+        with path.open("rb") as file:
+            content = yaml.load(file, _Loader)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold keys such as `model:` and `inputs:`.")
+    try:
+        return Config.model_validate(content, context={"folder": path.absolute().parent})
+    except pydantic.ValidationError as error:
+        raise InputError(f"in {path}: " + "\n  ".join(map(_problem, error.errors()))) from None
+
+
+def write_config(config: Config, path: Path) -> None:
+    path.write_text(
+        yaml.safe_dump(config.model_dump(mode="json", exclude_defaults=True), sort_keys=False), "utf-8"
+    )
+
+
+def _problem(error: Any) -> str:
+    place, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    found = "" if isinstance(error["input"], dict) else f" (found {error['input']!r})"
+    return f"{place}: {message}{found}" if place else str(message)
