@@ -57,7 +57,7 @@ def _gains(editor: Editor, convolution: Operation) -> bool:
         return False
     _, kernel_axes, y_axes = params["dimension_numbers"]
     outputs, inputs, *taps = (kernel.shape[axis] for axis in kernel_axes)
-    work = y.size // outputs * kernel.size * (editor.target.lanes or 1)
+    work: int = y.size // outputs * kernel.size * (editor.target.lanes or 1)
     if params["feature_group_count"] > 1:
         return work >= _LEAST_GROUPED_WORK
     window, places = math.prod(taps), math.prod(y.shape[axis] for axis in y_axes[2:])
@@ -78,7 +78,7 @@ def _tail(editor: Editor, convolution: Operation, taken: set[Operation]) -> _Tai
     tail = _Tail(affine.result, affine.scale, affine.shift) if affine else _Tail(convolution.outputs[0])
     while (step := editor.only_reader(tail.result, "add", "add_any", "max", "min")) and step not in taken:
         other = other_operand(step, tail.result)
-        longer = other and _extended(editor, tail, step.kind, other, axis)
+        longer = _extended(editor, tail, step.kind, other, axis) if other else None
         if longer is None:
             break
         taken.add(step)

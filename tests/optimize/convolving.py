@@ -1,17 +1,18 @@
 """Layers, and a checker, for the tests of the passes over convolutions."""
 
-import jax
 import numpy as np
 import pytest
 from jax import lax
 
 from jaxrt import kernels
-from jaxrt.graph import evaluate
-from jaxrt.optimize import Optimized
-from jaxrt.optimize.editor import Editor
-from tests.optimize.fuse.checks import NATIVE, graph_of, normal
+from tests.optimize import passes
 
 needs_kernels = pytest.mark.skipif(not kernels.available("convolution"), reason="the kernels are not in use")
+
+
+def normal(*shape):
+    """Seeded by the shape, so a test's data does not depend on the tests before it."""
+    return passes.normal(shape, shape)[0]
 
 
 def conv(x, kernel, stride=1, groups=1, spread=1):
@@ -31,28 +32,11 @@ def norm_weights(channels):
     return {"mean": mean, "variance": root**2 + 0.5, "scale": scale, "shift": shift}
 
 
-def kinds_after(rewrite, fn, *inputs, target=NATIVE, **weights):
+def kinds_after(rewrite, fn, *inputs, target=None, **weights):
     """Checks that a pass keeps the results of `fn(*inputs, **weights)`, and returns the work that is left."""
-    graph = graph_of(fn, inputs, weights)
-    editor = Editor(Optimized(graph), weights, target)
-    rewrite(editor)
-    program = editor.finish()
-
-    def derive(name):
-        if name not in program.recipes:
-            return weights[name]
-        recipe = program.recipes[name]
-        derived = recipe.make(*map(derive, recipe.sources))
-        if recipe.restore:
-            np.testing.assert_array_equal(recipe.restore(derived), derive(*recipe.sources), strict=True)
-        return derived
-
-    values = weights | {name: derive(name) for name in program.graph.weights}
-    got, expected = (
-        jax.jit(lambda w, x, g=g: evaluate(g, w, {}, x)[1])(values, inputs) for g in (program.graph, graph)
-    )
-    for a, b in zip(got, expected, strict=True):
-        size = np.abs(b, where=np.isfinite(b), out=np.zeros_like(b)).max()
-        np.testing.assert_allclose(a, b, rtol=0, atol=1e-5 * size, strict=True)
+    result = passes.Rewritten([rewrite], lambda w, *x: fn(*x, **w), weights, *inputs, **target or {}).check()
+    for name, derived in result.derived().items():
+        if (recipe := result.recipes.get(name)) and recipe.restore:
+            np.testing.assert_array_equal(recipe.restore(derived), weights[recipe.sources[0]], strict=True)
     moves = ("broadcast_in_dim", "reshape", "transpose", "convert_element_type")
-    return [operation.kind for operation in program.graph.operations if operation.kind not in moves]
+    return [operation.kind for operation in result.graph.operations if operation.kind not in moves]

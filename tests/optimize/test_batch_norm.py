@@ -3,12 +3,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxrt.optimize import Target
 from jaxrt.optimize.batch_norm import fold_batch_norm
-from tests.optimize.convolving import conv, kinds_after, norm, norm_weights
-from tests.optimize.fuse.checks import normal
+from tests.optimize.convolving import conv, kinds_after, norm, norm_weights, normal
 
-ANY_DEVICE = Target("gpu")
+ANY_DEVICE = {"platform": "gpu", "native": False}
 FOLDED = ["conv_general_dilated", "add"]
 
 
@@ -30,14 +28,16 @@ def test_channels_may_come_first():
         y = lax.conv(x, w, (2,), "SAME")
         return jnp.broadcast_to(shift[:, None], y.shape) + 0.5 * y / scale[:, None]
 
-    assert fold(model, normal(4, 4, 8), w=normal(4, 4, 3), scale=normal(4) + 4, shift=normal(4)) == FOLDED
+    assert (
+        fold(model, normal(4, 4, 8), w=normal(4, 4, 3), scale=normal(4) + 4, shift=normal(2, 4)[0]) == FOLDED
+    )
 
 
 def test_one_kernel_may_meet_two_norms():
     def model(x, w, a, b):
         return conv(x, w) * a + b, conv(-x, w) * b + a
 
-    assert "mul" not in fold(model, normal(1, 5, 3), w=normal(3, 3, 4), a=normal(4), b=normal(4))
+    assert "mul" not in fold(model, normal(1, 5, 3), w=normal(3, 3, 4), a=normal(4), b=normal(2, 4)[0])
 
 
 @pytest.mark.parametrize(

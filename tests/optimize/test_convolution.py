@@ -10,16 +10,15 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrt import Plan
-from jaxrt.optimize import Target, convolution
+from jaxrt.optimize import convolution
 from jaxrt.optimize.convolution import native_convolutions
 from tests.models import tiny
-from tests.optimize.convolving import conv, kinds_after, needs_kernels, norm, norm_weights
-from tests.optimize.fuse.checks import normal
+from tests.optimize.convolving import conv, kinds_after, needs_kernels, norm, norm_weights, normal
 
 pytestmark = needs_kernels
 
 NATIVE, XLA = "native_window", "conv_general_dilated"
-IMAGE, KERNEL = normal(1, 20, 20, 20), normal(3, 3, 20, 20) / 10
+IMAGE, KERNEL = normal(1, 20, 20, 20), normal(3, 3, 20, 20) / 15
 
 
 def rewritten(fn, *inputs, **options):
@@ -38,7 +37,7 @@ def test_one_of_two_convolutions_does_their_sum():
     def model(x, v, w):
         return jnp.clip(conv(x, v, 2) + conv(x, w, 2), -1, 2)
 
-    assert rewritten(model, IMAGE, v=KERNEL, w=normal(5, 5, 20, 20)) == [NATIVE] * 2
+    assert rewritten(model, IMAGE, v=KERNEL, w=normal(5, 5, 20, 20) / 20) == [NATIVE] * 2
 
 
 @pytest.mark.parametrize(
@@ -110,12 +109,14 @@ def test_what_xla_runs_as_well_stays(x, w, options):
 
 
 def test_lanes_count_towards_the_size():
-    pool = Target("cpu", native=True, lanes=64)
-    assert rewritten(lambda x, w: conv(x, w), normal(1, 3, 64), w=normal(3, 64, 64), target=pool) == [NATIVE]
+    pool = {"lanes": 64}
+    assert rewritten(lambda x, w: conv(x, w), normal(1, 3, 64), w=normal(3, 64, 64) / 15, target=pool) == [
+        NATIVE
+    ]
 
 
 def test_no_kernel_is_used_where_the_target_or_the_switch_forbids_it(monkeypatch):
-    assert rewritten(lambda x, w: conv(x, w), IMAGE, w=KERNEL, target=Target("cpu")) == [XLA]
+    assert rewritten(lambda x, w: conv(x, w), IMAGE, w=KERNEL, target={"native": False}) == [XLA]
     monkeypatch.setenv("JAXRT_KERNELS", "off")
     assert rewritten(lambda x, w: conv(x, w), IMAGE, w=KERNEL) == [XLA]
 

@@ -3,10 +3,8 @@ import pytest
 from flax import nnx
 from jax import lax
 
-from jaxrt.optimize import Target
 from jaxrt.optimize.pooling import native_pooling
-from tests.optimize.convolving import kinds_after, needs_kernels
-from tests.optimize.fuse.checks import normal
+from tests.optimize.convolving import kinds_after, needs_kernels, normal
 
 pytestmark = needs_kernels
 
@@ -42,5 +40,5 @@ def test_other_poolings_stay_with_xla(fn, x):
 
 
 def test_a_target_without_kernels_gets_none():
-    kinds = kinds_after(native_pooling, pooled, normal(1, 32, 32, 32), target=Target("cpu"))
+    kinds = kinds_after(native_pooling, pooled, normal(1, 32, 32, 32), target={"native": False})
     assert kinds == ["reduce_window_max"]

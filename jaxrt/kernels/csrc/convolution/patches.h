@@ -89,8 +89,8 @@ class Patches {
     const Axis* axes = window_.axes;
     Chunk chunk{rows, {}, {}};
     for (int64_t row = rows.begin; row < rows.end; row += chunk.taps.back().channels.count) {
-      const int64_t tap = row / conv_.inputs, channel = row % conv_.inputs;
-      const int64_t d = tap / axes[2].taps / axes[1].taps, h = tap / axes[2].taps % axes[1].taps, w = tap % axes[2].taps;
+      const int64_t tap = row / conv_.inputs, channel = row % conv_.inputs, line = tap / axes[2].taps;
+      const int64_t d = line / axes[1].taps, h = line % axes[1].taps, w = tap % axes[2].taps;
       Run run{row - rows.begin, channel, std::min(conv_.inputs - channel, rows.end - row)};
       chunk.taps.push_back({run, {d, h, w}});
       run.from += conv_.channels * window_.input(0, d * axes[0].dilation, h * axes[1].dilation, w * axes[2].dilation);

@@ -34,7 +34,9 @@ void multiply_rows(const float* rows, const Strip& strip, float* sums, bool add,
   const int64_t stride = strip.stride, next_stride = next.panels > 1 ? next.stride : 0;
   for (const float* end = rows + strip.depth; rows != end; ++rows, weights += kPanel, ahead += pace) {
     Vec w[kVectors];
-    JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load(weights + v / kPerPanel * stride + v % kPerPanel * kLanes);
+    JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      w[v] = load(weights + v / kPerPanel * stride + v % kPerPanel * kLanes);
+    }
     JAXRT_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * next_stride, 0, 2);
     JAXRT_UNROLL for (int r = 0; r < kCount; ++r) {
       const Vec x = splat(rows[r * kStride]);
@@ -64,12 +66,13 @@ JAXRT_INLINE void multiply(const float* rows, int count, const Strip& strip, flo
   static constexpr auto kCounts = std::make_integer_sequence<int, kRows>();
   static constexpr auto kNarrow = strip_detail::by_count<kStride, 1>(kCounts);
   static constexpr auto kWide = strip_detail::by_count<kStride, kStripPanels>(kCounts);
+  const auto& by_size = strip.panels == 1 ? kNarrow : kWide;
   // Even blocks, since a last one of a row or two would wait on its own sums.
   const int blocks = ceil_div(count, kRows), least = count / blocks, longer = count % blocks;
   const int pace = ceil_div(next.depth * kPanel, blocks * strip.depth);
   for (int block = 0, first = 0; block < blocks; ++block) {
     const int size = least + (block < longer);
-    (strip.panels == 1 ? kNarrow : kWide)[size - 1](rows + first * kStride, strip, sums + first * kStrip, add, next, pace);
+    by_size[size - 1](rows + first * kStride, strip, sums + first * kStrip, add, next, pace);
     done(first, size);
     first += size;
     next.data += pace * strip.depth;
