@@ -175,7 +175,7 @@ def token_pool(options: Options) -> Iterator[Result]:
 
 def perplexity(options: Options) -> Iterator[Result]:
     model = subjects.pretrained(files.model_folder(files.SMOLLM2))
-    windows = files.text_ids(files.SMOLLM2, options.size(8, 1), 256)
+    windows = files.text_ids(files.SMOLLM2, options.size(4, 1), 256)
     for label, modes in subjects.MODES.items():
         run = subjects.running(jaxrt.Plan(model, "i32[1,256]", **modes))
         losses = []
