@@ -55,8 +55,12 @@ def optimize(
     `weights` has the values of the graph's weights, and `held` the names already derived from them.
     """
     program = Optimized(prune(graph))
-    skipped = KERNELS if is_small(program.graph, target) else ()
-    for rewrite in (rewrite for rewrite in PASSES if rewrite not in skipped):
+    small = False
+    for rewrite in PASSES:
+        if rewrite is KERNELS[0]:
+            small = is_small(program.graph, target)
+        if small and rewrite in KERNELS:
+            continue
         editor = Editor(program, weights, target, held)
         rewrite(editor)
         program = editor.finish()

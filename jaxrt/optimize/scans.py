@@ -21,11 +21,21 @@ def hoist_from_scans(editor: Editor) -> None:
     """Computes before a loop what does not depend on its carry.
 
     The input products of a recurrent cell become one matrix product for all rounds, and work on the
-    loop's constants, such as joining the kernels of its gates, is done once.
+    loop's constants, such as joining the kernels of its gates, is done once. A loop of one round,
+    as in a stream, is taken apart altogether.
     """
     for operation in editor.graph.operations if editor.target.native else ():
         if operation.kind == "scan" and operation.params["length"] and not has_effects(operation):
-            _hoist(editor, operation)
+            (_inline if operation.params["length"] == 1 else _hoist)(editor, operation)
+
+
+def _inline(editor: Editor, scan: Operation) -> None:
+    def only_round(*arguments: Any) -> list[Any]:
+        given, initial, inputs = _split(scan, arguments)
+        results = evaluate(body(scan.params["jaxpr"]), {}, {}, [*given, *initial, *(x[0] for x in inputs)])[1]
+        return [*results[: len(initial)], *(lax.expand_dims(y, [0]) for y in results[len(initial) :])]
+
+    editor.replace(scan.outputs, only_round, *scan.inputs)
 
 
 def _hoist(editor: Editor, scan: Operation) -> None:

@@ -47,6 +47,10 @@ def test_only_what_needs_the_carry_stays_in_the_loop(reverse):
     assert loops == [["dot_general", "add", "tanh"]]
 
 
+def test_a_loop_of_one_round_is_no_loop():
+    assert loops_after(hoist_from_scans, rnn, normal(1, 4), w=normal(4, 4)) == []
+
+
 def test_a_loop_that_bounds_memory_is_left_alone():
     def model(xs, w):
         return lax.map(lambda x: x @ w, xs[:2]), lax.scan(lambda s, x: (s + (x @ w).sum(), None), 0.0, xs)

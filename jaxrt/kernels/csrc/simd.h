@@ -97,6 +97,13 @@ JAXRT_INLINE void store(float* to, Vec x, int64_t count) {
   if (count >= kLanes) return store(to, x);
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   _mm512_mask_storeu_ps(to, count > 0 ? (1u << count) - 1 : 0, x);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  // AVX2's masked store is slow on AMD, and a loop becomes a call of memmove.
+  if (count <= 0) return;
+  __m128 part = _mm256_castps256_ps128(x);
+  if (count & 4) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps(x, 1), to += 4;
+  if (count & 2) _mm_storeu_si64(to, __m128i(part)), part = _mm_movehl_ps(part, part), to += 2;
+  if (count & 1) _mm_store_ss(to, part);
 #else
   for (int64_t i = 0; i < count; ++i) to[i] = x[i];
 #endif

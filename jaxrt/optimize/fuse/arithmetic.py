@@ -13,7 +13,7 @@ from jaxrt.optimize.fuse.tensors import Chosen, Tensor, pieces
 _ARITHMETIC = ("add", "sub", "mul", "neg", "eq", "ne")
 _SIGNED = ("div", "max", "min", "abs", "sign", "lt", "le")
 _FUNCTIONS = ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc")
-_BY_LANE = ("sin", "cos", "pow", "atan2")
+_BY_LANE = ("sin", "cos", "atan2")
 _BITWISE = {"and": "integers.both", "or": "integers.either", "xor": "integers.differ"}
 
 OPCODES = {
@@ -91,6 +91,24 @@ def _power(builder: Builder, operation: Operation, x: Tensor) -> Tensor:
         power = builder.map(opcodes["mul"], power, power)
         power = builder.map(opcodes["mul"], power, x) if bit == "1" else power
     return power if exponent > 0 else builder.map(opcodes["div"], one, power)
+
+
+@rule("one_minus_square", accepts=_has_dtype("f"), gain=1)
+def _one_minus_square(builder: Builder, operation: Operation, x: Tensor) -> Tensor:
+    one = builder.constant(1, np.float32)
+    return builder.map("floats.mul", builder.map("floats.add", one, x), builder.map("floats.sub", one, x))
+
+
+def _is_real_power(operation: Operation) -> bool:
+    base, exponent = (value.dtype.kind for value in operation.inputs)
+    return base == "f" and exponent in "fi" and fits(operation.outputs, _MOST_BY_LANE)
+
+
+@rule("pow", accepts=_is_real_power, gain=1)
+def _real_power(builder: Builder, operation: Operation, base: Tensor, exponent: Tensor) -> Tensor:
+    if operation.inputs[1].dtype.kind == "i":
+        exponent = builder.map("integers.to_float", exponent)
+    return builder.map("floats.pow", base, exponent)
 
 
 def _is_selectable(operation: Operation) -> bool:

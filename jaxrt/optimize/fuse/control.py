@@ -7,7 +7,7 @@ from jaxrt.graph.compat import scan_counts
 from jaxrt.kernels.machine import View
 from jaxrt.optimize.fuse.builder import Builder, fresh
 from jaxrt.optimize.fuse.rules import MOST_ELEMENTS, fits, is_supported, lower_graph, rule
-from jaxrt.optimize.fuse.tensors import Tensor, reshape
+from jaxrt.optimize.fuse.tensors import Tensor
 
 _MOST_STACKED = 1 << 22
 """Stacked outputs may lie in the arena, which a thread keeps."""
@@ -35,12 +35,6 @@ def _scan(builder: Builder, operation: Operation, *inputs: Tensor) -> list[Tenso
     length, (fixed, carried) = operation.params["length"], scan_counts(operation.params)
     step = prune(body(operation.params["jaxpr"]))
     constants, initial, scanned = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
-
-    if length == 1:
-        results = lower_graph(
-            builder, step, [*constants, *initial, *(reshape(x, x.shape[1:]) for x in scanned)]
-        )
-        return [reshape(x, value.shape) for x, value in zip(results, operation.outputs, strict=True)]
 
     def entry(x: View, index: View) -> View:
         x = x.flipped(0) if operation.params["reverse"] else x

@@ -22,10 +22,13 @@ from jaxrt.optimize.fuse.weights import pack_weights
 _MOST_WEIGHTS = 1 << 23
 """Bytes. One core streams no more than this from its caches as fast as several would from memory."""
 
+_MOST_POOL_WEIGHTS = 1 << 20
+"""Each lane of a pool reads the weights again, so there they must stay in a core's own cache."""
+
 _MOST_WIDENED = 1 << 14
 """A narrow weight with more elements is better read as it is, by the kernel for products."""
 
-_HEAVY = (*PRODUCTS, "filled", "reduce_window_sum", "reduce_window_max")
+_HEAVY = (*PRODUCTS, "scan", "filled", "reduce_window_sum", "reduce_window_max")
 
 
 def is_fusable(operation: Operation, target: Target) -> bool:
@@ -39,7 +42,9 @@ def is_small(graph: Graph, target: Target) -> bool:
     weights = graph.weights.values()
     if any(_is_narrow(weight) and weight.size > _MOST_WIDENED for weight in weights):
         return False
-    light = sum(weight.nbytes for weight in weights) <= _MOST_WEIGHTS
+    light = sum(weight.nbytes for weight in weights) <= (
+        _MOST_POOL_WEIGHTS if target.lanes else _MOST_WEIGHTS
+    )
     return light and all(is_supported(op) for op in graph.operations if op.kind in _HEAVY)
 
 
@@ -104,14 +109,17 @@ def _lower(
     builder = Builder()
     made = {value for operation in operations for value in operation.outputs}
     read = dict.fromkeys(value for operation in operations for value in operation.inputs)
-    given = [value for value in read if value not in made and value.constant is None]
+    given = [
+        value for value in read if value not in made and (value.constant is None or value.size > MOST_COPIED)
+    ]
     arguments = {value: fresh(value.shape) for value in given if value not in packable}
     tensors: dict[Value, Tensor] = {
         x: arguments.get(x) or builder.weight(packable[x], x.shape) for x in given
     }
     results = lower(builder, operations, tensors, wanted)
 
-    unclaimed = {step.operands[0].buffer.root for step in builder.instructions}
+    # A result that fills a temporary buffer is computed straight into its output.
+    unclaimed = {x.operands[0].buffer.root for x in builder.instructions if x.opcode not in ("seek", "when")}
     outputs = []
     for x in results:
         if not (isinstance(x, View) and x.buffer in unclaimed and x.is_whole):

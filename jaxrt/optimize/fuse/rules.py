@@ -72,7 +72,7 @@ def lower(
     tensors = dict(given)
 
     def read(value: Value) -> Tensor:
-        return tensors[value] if value.constant is None else builder.constant(value.constant, value.dtype)
+        return tensors[value] if value in tensors else builder.constant(value.constant, value.dtype)
 
     sums = _sums(operations, wanted)
     absorbed = {product for product, _ in sums.values()}

@@ -42,15 +42,15 @@ def kinds(graph):
     return [op.kind for op in graph.operations if op.kind not in ("convert_element_type", "ne")]
 
 
-def check(fn, *inputs, weights=None, leaves=("ffi_call",), rtol=2e-5, atol=2e-5):
-    """`leaves` lists the operations that the fused graph must have; `None` allows any."""
+def check(fn, *inputs, weights=None, leaves=("ffi_call",), expected=None, rtol=2e-5, atol=2e-5):
+    """`leaves` are the operations that the result must have. XLA's results are `expected` by default."""
     weights = weights or {}
     graph = graph_of(fn, inputs, weights)
-    expected = jax.jit(lambda w, *x: evaluate(graph, w, {}, x)[1])(weights, *inputs)
+    expected = expected or jax.jit(lambda w, *x: evaluate(graph, w, {}, x)[1])(weights, *inputs)
     for instructions in kernels.instruction_sets():
         with mock.patch.dict(os.environ, JAXRT_KERNELS=instructions):
             result, run = fused(graph, weights)
-            assert leaves is None or kinds(result) == list(leaves)
+            assert kinds(result) == list(leaves)
             for i, (got, want) in enumerate(zip(jax.jit(run)(*inputs), expected, strict=True)):
                 where = f"output {i} on {instructions}"
                 if want.dtype == np.float32:

@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,8 @@ def test_functions_are_good_to_a_few_units_in_the_last_place():
 
 
 def test_erfc_keeps_its_tail():
-    check(lax.erfc, np.concatenate([np.linspace(-9, 9, 999, dtype=np.float32), EDGES]), rtol=2e-6, atol=1e-37)
+    x = np.concatenate([np.linspace(-9, 9, 999, dtype=np.float32), EDGES])
+    check(lax.erfc, x, expected=[np.float32([math.erfc(value) for value in x])], rtol=1e-6, atol=1e-37)
 
 
 def test_rare_functions_match():
@@ -79,6 +82,10 @@ def test_unsigned_order_is_left_to_xla():
 
 def test_whole_powers():
     check(lambda x: [lax.integer_pow(x, n) for n in (-3, -1, 0, 2, 3, 5, 6)] + [jnp.square(x)], normal(37))
+
+
+def test_a_power_that_counts_steps():
+    check(lambda x, n: (0.9**n, x**n), normal(3), np.int32(7))
 
 
 def test_activations():

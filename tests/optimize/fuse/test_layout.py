@@ -78,6 +78,18 @@ def test_results_may_be_inputs_weights_constants_empty_or_repeated():
     check(model, normal(2, 3), weights={"w": normal(3, 2)}, rtol=0, atol=0)
 
 
+def test_an_input_that_is_indexed_or_tested_can_be_a_result_too():
+    def model(x, i, flag):
+        return x[i] + 1, x.ravel(), lax.select(flag, x, -x), flag[None]
+
+    check(model, normal(4, 3), np.int32(2), np.True_, rtol=0, atol=0)
+
+
+def test_a_large_table_is_read_in_place():
+    table = np.arange(600 * 500, dtype=np.float32).reshape(600, 500)
+    check(lambda i: jnp.asarray(table)[i] + 1, np.int32(599), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("start", [-9, 0, 2, 99])
 def test_dynamic_slices_clamp(start):
     def model(x, i, patch):

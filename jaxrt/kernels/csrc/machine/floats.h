@@ -65,13 +65,15 @@ inline Vec expm1(Vec x) {
 
 // erfc(x) = exp(-x^2) * t * p(t) for t = 1 / (1 + x / 2), where p is a least-squares fit.
 inline Vec erfc(Vec x) {
-  const Vec t = 1.0f / (1.0f + 0.5f * absolute(x)), u = t - 0.5f;
+  const Vec size = clamp(absolute(x), 0.0f, 11.0f), t = 1.0f / (1.0f + 0.5f * size), u = t - 0.5f;
   Vec p = splat(6.474618495e-3f);
   for (float c : {-6.533498036e-2f, 4.810275293e-2f, 9.677291654e-2f, -1.031382107e-1f, -1.719766478e-1f,
                   1.457514114e-1f, 5.589419885e-1f, 6.871608236e-1f, 5.107913602e-1f}) {
     p = p * u + c;
   }
-  const Vec tail = jaxrt::exp(-x * x) * t * p;
+  // The exponential would magnify the rounding of x^2, so an exact part of it is taken alone.
+  const Vec head = Vec(Bits(size) & 0xfffff000u);
+  const Vec tail = jaxrt::exp(-head * head) * jaxrt::exp((head - size) * (head + size)) * t * p;
   return x < 0.0f ? 2.0f - tail : tail;
 }
 
