@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,7 @@ def call(
         raise Error(f"The native `{family}` kernels cannot be called. The CPU runs on {status()}.")
     with _lock:
         target = _register(_library(_FOLDER, family, instructions), family, kernel, instructions)
-    function = jax.ffi.ffi_call(
+    function: Callable[..., Any] = jax.ffi.ffi_call(
         target, results, input_output_aliases=dict(aliases or {}), vmap_method=vmap_method
     )
     return function(*operands, **attributes)

@@ -55,4 +55,4 @@ def _batched_rotate(lanes: int, mapped: Sequence[bool], x: Any, table: Any, *, r
 
 _normalize = _define("normalize", _batched_normalize)
 _rotate = _define("rotate", _batched_rotate)
-_hold = _define("hold", lambda lanes, mapped, x: _hold.bind(x))
+_hold: Any = _define("hold", lambda lanes, mapped, x: _hold.bind(x))

@@ -13,7 +13,7 @@ from jaxrt import kernels
 from jaxrt.graph import Value
 from jaxrt.kernels.attention import Layout, attention
 from jaxrt.optimize.editor import Editor
-from jaxrt.optimize.moves import Move, as_move
+from jaxrt.optimize.moves import Move, as_move, undo
 from jaxrt.optimize.patterns import scaling
 from jaxrt.optimize.prefixes import filled_count
 from jaxrt.optimize.products import LARGE_WORK, has_native_products
@@ -48,7 +48,7 @@ def _replace(editor: Editor, found: Attention) -> None:
     sides = (q, found.k, found.v, found.out)
     steps = (query_axis, key_axis, key_axis, query_axis)
     places = [_input(editor, side, axis) for side, axis in zip(sides[:3], steps, strict=False)]
-    result, out, finish = _output(editor, found.out, query_axis)
+    result, out, written = _output(editor, found.out, query_axis)
     views = [*(window.view for window in places), out]
 
     order = (*heads, key_axis, *([] if query_axis is None else [query_axis]))
@@ -66,16 +66,17 @@ def _replace(editor: Editor, found: Attention) -> None:
         ),
         mask_queries=1 if query_axis is None else extent[-1],
         offsets=tuple(map(tuple, np.stack(starts, axis=1).tolist())),
-        shape=result.shape,
+        shape=written[0].after if written else result.shape,
     )
 
-    def run(*arrays: Any) -> Any:
-        count = arrays[5] if arrays[5:] else np.int32(layout.keys)
-        return finish(attention(*arrays[:5], count, layout=layout, scale=scale))
+    def run(q: Any, k: Any, v: Any, keep: Any, bias: Any, count: Any = layout.keys) -> Any:
+        return undo(written, attention(q, k, v, keep, bias, jnp.int32(count), layout=layout, scale=scale))
 
     masks = found.compact_masks(editor, order, extent)
     counts = filter(None, [filled_count(editor, found)])
-    editor.replace(result, run, *(window.base for window in places), *masks, *counts)
+    editor.replace(
+        result, run, *(window.base for window in places), *masks, *counts, key=(layout, scale, written)
+    )
 
 
 def _size(side: Side, label: int | None) -> int:
@@ -103,8 +104,8 @@ def _input(editor: Editor, side: Side, step: int | None) -> Window:
     return Window(editor.emit(partial(jnp.transpose, axes=move.order), side.value)[0], view)
 
 
-def _output(editor: Editor, side: Side, step: int | None) -> tuple[Value, View, Any]:
-    """The latest value that the kernel can write as it is, where in it, and what remains to be done."""
+def _output(editor: Editor, side: Side, step: int | None) -> tuple[Value, View, tuple[Move, ...]]:
+    """The latest value that the kernel can write as it is, where in it, and a move to undo after."""
     values, moves = [side.value], list[Move]()
     while (reader := editor.only_reader(values[-1])) and (move := as_move(reader)):
         values.append(reader.outputs[0])
@@ -112,9 +113,9 @@ def _output(editor: Editor, side: Side, step: int | None) -> tuple[Value, View, 
     for count in reversed(range(len(values))):
         view = View.dense(values[count].shape).unmoved(moves[:count])
         if view and _suits(view, side, step):
-            return values[count], view, lambda y: y
+            return values[count], view, ()
     move, view = _depth_last(side)
-    return side.value, view, lambda y: y.reshape(move.after).transpose(np.argsort(move.order))
+    return side.value, view, (move,)
 
 
 def _head_starts(

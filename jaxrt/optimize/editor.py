@@ -29,6 +29,7 @@ class Editor:
         self._inserted: dict[Operation, list[Operation]] = {}
         self._emitted: list[Operation] = []
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
+        self._templates: dict[Hashable, Graph] = {}
         self._replaced: dict[Value, Value] = {}
 
     # Most passes find nothing to do in most graphs, so the tables are built on first use.
@@ -130,14 +131,25 @@ class Editor:
             self._emitted += operations
         return self._shared[shared]
 
-    def replace(self, old: Value | Sequence[Value], fn: Callable[..., Any], *inputs: Value) -> None:
+    def replace(
+        self, old: Value | Sequence[Value], fn: Callable[..., Any], *inputs: Value, key: Hashable = None
+    ) -> None:
         """Makes the readers of `old`, one computed value or several, read `fn(*inputs)` instead.
 
         What is then unused is dropped. An input may be a value that another edit replaces.
+        Edits with an equal `key` and equal input types must have the same `fn`, which is then traced once.
         """
         olds = [old] if isinstance(old, Value) else list(old)
         site = self._producers[olds[0]]
-        operations, news = splice(fn, *inputs, origin=site.origin)
+        if key is None:
+            operations, news = splice(fn, *inputs, origin=site.origin)
+        else:
+            types = tuple(x.aval for x in inputs)
+            if (key, types) not in self._templates:
+                blanks = tuple(map(Value, types))
+                made, results = splice(fn, *blanks)
+                self._templates[key, types] = Graph({}, {}, blanks, tuple(made), {}, results)
+            operations, news = _copied(self._templates[key, types], inputs, site.origin)
         self._inserted.setdefault(site, []).extend(operations)
         for before, after in zip(olds, news, strict=True):
             self.alias(before, after)
@@ -209,6 +221,19 @@ def is_pure(operation: Operation) -> bool:
         return False
     plain = all(isinstance(x.dtype, np.dtype) for x in (*operation.inputs, *operation.outputs))
     return plain and not has_effects(operation)
+
+
+def _copied(
+    template: Graph, inputs: Sequence[Value], origin: tuple[Any, ...]
+) -> tuple[list[Operation], tuple[Value, ...]]:
+    """What `splice` would give for the function that `template` was traced from."""
+    values = dict(zip(template.inputs, inputs, strict=True))
+    operations = []
+    for operation in template.operations:
+        values.update((x, Value(x.aval)) for x in operation.outputs)
+        reads, writes = (tuple(values.get(x, x) for x in xs) for xs in (operation.inputs, operation.outputs))
+        operations.append(replace(operation, inputs=reads, outputs=writes, origin=origin))
+    return operations, tuple(values.get(x, x) for x in template.outputs)
 
 
 def _digest(*parts: bytes) -> str:

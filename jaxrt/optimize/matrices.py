@@ -141,7 +141,7 @@ def packed(editor: Editor, matrix: Matrix, lossy: Any = None) -> Value:
         # XLA would flush the smallest numbers to zero while it widens them.
         return weight if weight.dtype == source.dtype else np.asarray(weight).astype(source.dtype)
 
-    like = jax.ShapeDtypeStruct(panels.packed_shape(*matrix.shape, dtype, width), dtype)
+    like = jax.ShapeDtypeStruct(panels.packed_shape(matrix.shape[0], matrix.shape[1], dtype, width), dtype)
     return editor.derive(tag(dtype), make, source, like=like, restore=restore if exact else None)
 
 

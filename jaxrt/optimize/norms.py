@@ -88,7 +88,8 @@ def _replace(editor: Editor, norm: _Norm, root: Operation) -> None:
         parts = (_filled_with(1) if scale is None else scale, _filled_with(-0.0) if bias is None else bias)
         like = jax.ShapeDtypeStruct((2, x.shape[-1]), jnp.float32)
         affine = editor.derive(f"affine{like.shape[1]}", partial(_stacked, like.shape[1]), *parts, like=like)
-        editor.replace(result, partial(normalize, centred=norm.centred, epsilon=norm.epsilon), x, affine)
+        run = partial(normalize, centred=norm.centred, epsilon=norm.epsilon)
+        editor.replace(result, run, x, affine, key=(norm.centred, norm.epsilon))
 
 
 def _is_numerator(editor: Editor, value: Value, norm: _Norm) -> bool:

@@ -69,7 +69,9 @@ def _in_blocks(found: Attention, q: Any, k: Any, v: Any, keep: Any, bias: Any, c
         # The last block is moved back to fit, and must then leave out the keys that were seen before.
         start = jnp.minimum(index * BLOCK, size - BLOCK)
         block = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=BLOCK)
-        keys, values = (labelled(block(x, axis=s.axis(axis)), s) for x, s in ((k, found.k), (v, found.v)))
+        keys, values = (
+            labelled(block(x, axis=s.labels.index(axis)), s) for x, s in ((k, found.k), (v, found.v))
+        )
         scores = contract(*labelled(q, found.q), *keys, scores_axes) * np.float32(found.scale)
         scores = jnp.where(block(keep, axis=axis), scores, 0) + block(bias, axis=axis)
         is_new = start + lax.broadcasted_iota(np.int32, scores.shape, axis) >= index * BLOCK

@@ -101,7 +101,9 @@ def _replace(editor: Editor, chains: Sequence[Chain]) -> None:
         )
         return [chain.linears[0].as_result(y) for chain, y in zip(chains, results, strict=True)]
 
-    editor.replace([chain.result for chain in chains], run, first.x, *arrays)
+    forms = tuple((chain.result.aval, chain.linears[0].flipped) for chain in chains)
+    key = (first.contracted, forms, repr(encoded), narrow)
+    editor.replace([chain.result for chain in chains], run, first.x, *arrays, key=key)
 
 
 def _operand(editor: Editor, linear: Linear, operand: Value) -> Value:

@@ -126,4 +126,5 @@ def _replace(
         return jnp.concatenate(parts, axis=-1).reshape(-1, 2, 2 * half)
 
     (factor_table,) = editor.emit(table, *factors, key=("rotary", signs, rows, half))
-    editor.replace(result, partial(rotate, repeat=math.prod(x.shape[last:-1])), x, factor_table)
+    repeat = math.prod(x.shape[last:-1])
+    editor.replace(result, partial(rotate, repeat=repeat), x, factor_table, key=repeat)
