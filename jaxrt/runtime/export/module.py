@@ -4,8 +4,9 @@ JAX's own serialized form is readable for some months only, and StableHLO for ye
 stored bare, and the little that JAX needs around it is rebuilt from `facts`.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,8 @@ def store(graph: Graph, constraints: Sequence[str] = ()) -> tuple[bytes, dict[st
 
     try:
         plain = [jax.eval_shape(_plain, struct(value)) for value in arguments]
-        exported = jax.export.export(jax.jit(flat, keep_unused=True), platforms=PLATFORMS)(*plain)
+        with _without_file_names():
+            exported = jax.export.export(jax.jit(flat, keep_unused=True), platforms=PLATFORMS)(*plain)
     except (NotImplementedError, ValueError) as error:
         raise Error(f"the model has an operation that cannot be exported for {PLATFORMS}: {error}") from error
     facts = {
@@ -51,6 +53,18 @@ def store(graph: Graph, constraints: Sequence[str] = ()) -> tuple[bytes, dict[st
         "jax": jax.__version__,
     }
     return bytes(exported.mlir_module_serialized), facts
+
+
+@contextlib.contextmanager
+def _without_file_names() -> Iterator[None]:
+    """A module would otherwise ship the paths of the source that it was traced from."""
+    option = "jax_traceback_in_locations_limit"
+    before = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _without_casts(graph: Graph) -> tuple[Graph, dict[str, str]]:
