@@ -4,7 +4,8 @@ _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz
     complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2
     expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt
-    lt_to max min mul mulhi name ne neg nextafter not or polygamma population_count pow real
+    lt_to max min mul mulhi name ne neg nextafter not one_minus_square or
+    polygamma population_count pow real
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh xor zeta
 """

@@ -38,6 +38,8 @@ class Schedule:
     """From this length on, each further pulse adds the same amounts to an `Ending`."""
     rewinds: bool
     """Whether lowering `POSITION` is enough to roll the stream back."""
+    caches: tuple[tuple[str, Timing], ...]
+    """The state leaves that keep every frame, and how far each is filled. Stale frames must be finite."""
     faults: tuple[str, ...]
     """A message for each assumption that can only be checked while running."""
     fingerprint: str

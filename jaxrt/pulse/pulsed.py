@@ -49,6 +49,10 @@ class PulsedModel:
             limit_reason="its positions would no longer fit in an int32. Start a new stream.",
             regular=0,
             rewinds=all(leaf.kind == "cache" for leaf in program.names),
+            caches=tuple(
+                (program.names[leaf], Timing(x.clock.axis, x.clock.rate, int(x.clock.ready)))
+                for x, leaf in program.caches.items()
+            ),
             faults=tuple(message for message, _ in program.faults),
             fingerprint=fingerprint(program, reference.size),
         )

@@ -52,6 +52,7 @@ class StoredStream:
         fields = dict(facts["schedule"], faults=tuple(facts["schedule"]["faults"]))
         for side in ("inputs", "outputs"):
             fields[side] = tuple(timing and Timing(**timing) for timing in fields[side])
+        fields["caches"] = tuple((name, Timing(**timing)) for name, timing in fields["caches"])
         self.schedule, self.states = Schedule(**fields), states
         self._endings, self._programs, self._weights, self._frames = (
             facts["endings"],
