@@ -6,22 +6,67 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrt.errors import CheckpointError, Error, InputError, PulseError
 
-# Names are imported on first use, so that `import jaxrt` costs nothing that a program does not need.
-_HOMES = {
-    "formats": ("open_checkpoint",),
-    "record": ("StateSink", "StateSource", "flatten_state", "unflatten_state"),
-    "runtime": ("Checkpoints", "FrozenSimpleState", "Plan", "Pool", "Session", "SessionState", "Stream"),
-    "runtime.settings": ("cache_compilations", "limit_threads"),
-    "tensor": ("RawTensor", "SrcDtype", "TensorDescription", "TensorStatus"),
-    "weights": ("load", "match", "save"),
-}
+if TYPE_CHECKING:
+    from jaxrt.formats import open_checkpoint
+    from jaxrt.record import StateSink, StateSource, flatten_state, unflatten_state
+    from jaxrt.runtime import (
+        Checkpoints,
+        FrozenSimpleState,
+        Plan,
+        Pool,
+        PulsedPlan,
+        Session,
+        SessionState,
+        Stream,
+    )
+    from jaxrt.runtime.settings import cache_compilations, limit_threads
+    from jaxrt.tensor import RawTensor, SrcDtype, TensorDescription, TensorStatus
+    from jaxrt.weights import load, match, save
+
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "Error",
+    "FrozenSimpleState",
+    "InputError",
+    "Plan",
+    "Pool",
+    "PulseError",
+    "PulsedPlan",
+    "RawTensor",
+    "Session",
+    "SessionState",
+    "SrcDtype",
+    "StateSink",
+    "StateSource",
+    "Stream",
+    "TensorDescription",
+    "TensorStatus",
+    "cache_compilations",
+    "flatten_state",
+    "limit_threads",
+    "load",
+    "match",
+    "open_checkpoint",
+    "save",
+    "unflatten_state",
+]
+
+# A name is imported on first use, from the first of these that has it. The lightest come first.
+_HOMES = ("tensor", "record", "formats", "runtime.settings", "runtime", "weights")
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"jaxrt.{home}"), name)
+    if name in ("experimental", "models"):
+        return importlib.import_module(f"jaxrt.{name}")
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"jaxrt.{home}"), name):
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'jaxrt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "experimental", "models"]
 
 
 # The bound must be in place before the user's first array, which may come before any use of jaxrt.

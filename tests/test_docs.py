@@ -1,0 +1,45 @@
+"""Runs the examples of the README and of each page, and checks the links and the API reference."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import jaxrt
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(<!-- not run: .*? -->\n+)?```python\n((?s:.*?))^```", re.MULTILINE)
+
+
+def examples(page):
+    text = page.read_text("utf-8")
+    # Blank lines in front keep the line numbers of a traceback true.
+    return ["\n" * text.count("\n", 0, m.start(2)) + m[2] for m in BLOCK.finditer(text) if not m[1]]
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    module = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)
+    monkeypatch.chdir(tmp_path)
+    for code in examples(page):
+        exec(compile(code, str(page), "exec"), vars(module))
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!\w+://|#)([^)#\s]+\.\w+)[)#]", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    classes = [jaxrt.Plan, jaxrt.PulsedPlan, jaxrt.Session, jaxrt.Stream, jaxrt.Pool, jaxrt.Checkpoints]
+    names = {*jaxrt.__all__, *(name for cls in classes for name in dir(cls) if not name.startswith("_"))}
+    assert all(getattr(jaxrt, name) for name in jaxrt.__all__)
+    assert sorted(name for name in names if not re.search(rf"[`.]{name}\b", reference)) == []
