@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -47,6 +49,8 @@ class Plan:
     The objects that are passed in are never changed.
     """
 
+    metadata: Mapping[str, Any] = MappingProxyType({})
+    """For a loaded plan, what `export` was given."""
     _runner: Runner
 
     def __init__(
@@ -76,6 +80,16 @@ class Plan:
     def weights(self) -> dict[str, jax.Array]:
         """Every leaf that the plan only reads, by name, as the model has it."""
         return dict(self._engine.weights)
+
+    @property
+    def signature(self) -> Signature:
+        """The specs of the inputs, and their symbols."""
+        return self._engine.model.signature
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        """A size for each symbol: the one given as `sizes`, or else one that the model was traced at."""
+        return dict(self._engine.model.example)
 
     @property
     def compilations(self) -> int:
@@ -132,7 +146,7 @@ class Plan:
         """
         from jaxrt.runtime.streaming.plan import PulsedPlan
 
-        return PulsedPlan.of(self._engine, symbol, size, capacity, self._sizes)
+        return PulsedPlan._of(self._engine, symbol, size, capacity, self._sizes)
 
     def init(self) -> SessionState:
         """The initial state, for `step`."""
@@ -147,16 +161,22 @@ class Plan:
         """
         return self._step(state, inputs, weights)
 
-    def export(self, path: str | os.PathLike[str], **sizes: int | Sequence[int]) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        metadata: Mapping[str, Any] | None = None,
+        **sizes: int | Sequence[int],
+    ) -> None:
         """Writes a folder with StableHLO for CPU, CUDA and TPU, the weights and the initial state.
 
         Symbols stay symbolic, unless `sizes` fixes them (`B=1`), lists them (`T=[32, 128]`) or bounds
-        them (`T=range(1, 513)`).
+        them (`T=range(1, 513)`). `metadata` is JSON of your own, which the loaded plan has.
         """
         from jaxrt.formats.artifact import write_artifact
         from jaxrt.runtime.export.write import to_artifact
 
-        write_artifact(path, to_artifact(self._engine, self._runner, sizes))
+        artifact = to_artifact(self._engine, self._runner, sizes)
+        write_artifact(path, replace(artifact, facts={**artifact.facts, "metadata": dict(metadata or {})}))
 
     @staticmethod
     def load(path: str | os.PathLike[str], *, device: Any = None) -> "Plan":
@@ -164,7 +184,10 @@ class Plan:
         from jaxrt.formats.artifact import read_artifact
         from jaxrt.runtime.export.read import from_artifact
 
-        return from_artifact(read_artifact(path), device)
+        artifact = read_artifact(path)
+        plan = from_artifact(artifact, device)
+        plan.metadata = artifact.facts.get("metadata", {})
+        return plan
 
     def _moment(self, state: State | None) -> Moment:
         if state is None:

@@ -13,7 +13,7 @@ from jaxrt.errors import InputError, PulseError
 from jaxrt.graph import Graph, evaluate, inline
 from jaxrt.graph import trace as trace_graph
 from jaxrt.graph.describe import Description, describe
-from jaxrt.pulse.contract import POSITION, Pulsed
+from jaxrt.pulse.contract import POSITION, Pulsed, Schedule
 from jaxrt.runtime.cache import Cache
 from jaxrt.runtime.engine import PROGRAMS, Engine
 from jaxrt.runtime.model import Trace
@@ -40,7 +40,7 @@ class PulsedPlan(Plan):
     _example: Mapping[str, int]
 
     @classmethod
-    def of(
+    def _of(
         cls, engine: Engine, symbol: str, size: int, capacity: int | None, given: Mapping[str, int]
     ) -> Self:
         _check(engine, symbol, size, capacity)
@@ -60,6 +60,21 @@ class PulsedPlan(Plan):
         self._engine = engine
         self._runner = self._streams = streams = Streams(engine, self._source, self._symbol, self._example)
         self._step = PureSteps(engine, lambda sizes: _pure_trace(streams, sizes))
+
+    @property
+    def symbol(self) -> str:
+        """The symbol that stands for time."""
+        return self._symbol
+
+    @property
+    def schedule(self) -> Schedule:
+        """The pulse, the longest stream, and where time is in each flat input and output."""
+        return self._streams.example.schedule
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        """A size for each symbol, with one pulse for time."""
+        return {**self._streams.example.sizes, self._symbol: self.schedule.pulse}
 
     @property
     def delay(self) -> Any:
