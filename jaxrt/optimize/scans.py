@@ -62,10 +62,8 @@ def _hoist(editor: Editor, scan: Operation) -> None:
     rest = [operation for operation in step.operations if operation not in moved]
     read = dict.fromkeys((*(value for op in rest for value in op.inputs), *step.outputs))
     made = {*xs, *(value for op in batched for value in op.outputs)}
-    known, scanned = (
-        [*constants, *(value for op in once for value in op.outputs)],
-        [x for x in read if x in made],
-    )
+    known = [*constants, *(value for op in once for value in op.outputs)]
+    scanned = [value for value in read if value in made]
 
     def rewritten(*arguments: Any) -> list[Any]:
         given, initial, inputs = _split(scan, arguments)
@@ -91,9 +89,7 @@ def merge_scans(editor: Editor) -> None:
         if operation.kind == "scan" and operation.params["length"] > 1:
             depth += 1
             if is_fusable(operation, editor.target):
-                groups.setdefault((depth, operation.params["length"], _spelling(operation)), []).append(
-                    operation
-                )
+                groups.setdefault((depth, _spelling(operation)), []).append(operation)
         depths.update(dict.fromkeys(operation.outputs, depth))
     for scans in groups.values():
         step = body(scans[0].params["jaxpr"])
@@ -141,7 +137,8 @@ def _spelling(scan: Operation) -> tuple[Any, ...]:
     operations = (
         (op.kind, repr(op.params), spell(op.inputs)) if is_pure(op) else op for op in step.operations
     )
-    return scan_counts(scan.params), spell(step.inputs), *operations, spell(step.outputs)
+    counts = scan.params["length"], scan_counts(scan.params)
+    return counts, spell(step.inputs), *operations, spell(step.outputs)
 
 
 def _split(scan: Operation, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

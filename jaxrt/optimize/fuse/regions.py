@@ -45,9 +45,8 @@ def _stages(graph: Graph, native: set[Operation]) -> dict[Operation, int]:
     last = max((stages[operation] for operation in native), default=0)
     for operation in reversed(graph.operations):
         if operation in native:
-            needed = min(
-                (stages[x] for value in operation.outputs for x in readers.get(value, ())), default=last
-            )
+            after = (reader for value in operation.outputs for reader in readers.get(value, ()))
+            needed = min((stages[reader] for reader in after), default=last)
             stages[operation] = needed - (needed % 2 == 0)
     return stages
 
@@ -62,9 +61,7 @@ def _worthwhile(graph: Graph, stages: dict[Operation, int]) -> set[Operation]:
         for member in group:
             before = [producers[value] for value in member.inputs if value in producers]
             after = [reader for value in member.outputs for reader in readers.get(value, ())]
-            found = {
-                other for other in (*before, *after) if other in unseen and stages[other] == stages[member]
-            }
+            found = {x for x in (*before, *after) if x in unseen and stages[x] == stages[member]}
             unseen -= found
             group += found
         if sum(RULES[member.kind].gain for member in group) >= _LEAST_GAIN:

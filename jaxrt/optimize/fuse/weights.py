@@ -4,9 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrt.graph import Value
 from jaxrt.kernels.machine import ALIGNMENT, Buffer, View, aligned
 from jaxrt.optimize.contract import Recipe
 from jaxrt.optimize.fuse.builder import Builder, to_words
@@ -19,7 +21,7 @@ class Pack:
 
     name: str
     recipe: Recipe
-    buffer: Buffer
+    value: Value
     offsets: dict[Buffer, int]
 
 
@@ -57,7 +59,8 @@ def pack_weights(builder: Builder) -> Pack | None:
 
     layout = repr([(offset, name, [view[1:] for view in views]) for offset, name, views in parts])
     digest = hashlib.blake2b(layout.encode(), digest_size=10).hexdigest()
-    return Pack(f"fused({sources[0]}#{digest})", Recipe(sources, make), Buffer(size), offsets)
+    value = Value(jax.core.ShapedArray((size,), np.int32))
+    return Pack(f"fused({sources[0]}#{digest})", Recipe(sources, make), value, offsets)
 
 
 def _words(weight: Any) -> NDArray[np.int32]:

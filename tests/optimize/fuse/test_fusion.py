@@ -21,6 +21,15 @@ def test_what_has_no_rule_stays_between_two_calls():
     check(model, normal(3, 5), weights={"w": normal(5, 5)}, leaves=["ffi_call", "sort", "ffi_call"])
 
 
+def test_calls_that_read_the_same_weights_share_them():
+    def model(x, w):
+        return layers(lax.sort(layers(x, w)), w)
+
+    x, weights = normal(3, 5), {"w": normal(5, 5)}
+    check(model, x, weights=weights, leaves=["ffi_call", "sort", "ffi_call"])
+    assert len(fused(graph_of(model, [x], weights), weights)[0].weights) == 1
+
+
 def test_large_work_and_the_little_that_xla_can_fuse_with_it_are_left_alone():
     check(lambda x, b: x * jnp.exp(b) + 1, normal(300, 40), normal(1, 40), leaves=["exp", "mul", "add"])
 
