@@ -1,5 +1,6 @@
 # A small stateful model, with seeded weights.
-# jaxrt run configs/tracker.yaml frame.npy --save-state state
+# jaxrt run configs/tracker.yaml --sample --save-state state
+# jaxrt run configs/tracker.yaml --sample --resume state
 model:
   factory: jaxrt.models.small:Tracker
   arguments: {features: 4, hidden: 8}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from jaxrt.cli.terminal import plain
 from jaxrt.errors import Error
 
 # Each is a function of that name in the module of that name.
@@ -37,8 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         cache_compilations_unless_off()
         app(arguments, prog_name="jaxrt")
-    except (Error, OSError) as error:
+    except (Error, OSError, MemoryError) as error:
         # Messages quote names from files, which must not reach the terminal as control codes.
-        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+        text = "\n".join(map(plain, (str(error) or "out of memory").split("\n")))
         print(f"error: {text}", file=sys.stderr)
         raise SystemExit(1) from None

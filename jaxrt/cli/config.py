@@ -1,7 +1,8 @@
 """The YAML file that describes a model, its plan, its stream and its training."""
 
 import re
-import typing
+import reprlib
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,8 +10,9 @@ import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from jaxrt.errors import InputError
+from jaxrt.errors import Error, InputError
 from jaxrt.record import nearest
+from jaxrt.tensor import Spec
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
@@ -35,6 +37,20 @@ def _in_file_or_module(factory: str, info: ValidationInfo) -> str:
     return f"{_beside_config(Path(home), info)}:{name}" if home.endswith(".py") else factory
 
 
+def _readable_spec(spec: str) -> str:
+    try:
+        Spec.of(spec)
+    except Error as error:
+        raise ValueError(str(error)) from None
+    return spec
+
+
+def _named_inputs(inputs: Any) -> Any:
+    if not isinstance(inputs, dict):
+        raise ValueError("give each input a name and a line of its own, as in `x: f32[B,T,80]`")
+    return inputs
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
@@ -54,7 +70,7 @@ class _Section(pydantic.BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for key in given.keys() - cls.model_fields.keys():
+        for key in (key for key in given if key not in cls.model_fields):
             hint = nearest(str(key), cls.model_fields) or f" The keys are {', '.join(cls.model_fields)}."
             raise ValueError(f"unknown key {key!r}.{hint}")
         return {key: value for key, value in given.items() if value is not None}
@@ -65,7 +81,7 @@ class ModelSection(_Section):
     factory: Annotated[str, AfterValidator(_in_file_or_module)] | None = None
     arguments: dict[str, Any] = {}
     files: dict[str, File] = {}
-    seed: Annotated[int, Field(ge=0)] = 0
+    seed: Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)] = 0
     checkpoint: Annotated[str, AfterValidator(_path_or_address)] | None = None
     prefix: str | None = None
     method: str | None = None
@@ -118,7 +134,9 @@ class Config(_Section):
     """A whole file. Its paths are absolute once it has been read."""
 
     model: ModelSection
-    inputs: dict[str, str]
+    inputs: Annotated[
+        dict[str, Annotated[str, AfterValidator(_readable_spec)]], BeforeValidator(_named_inputs)
+    ]
     tokenizer: Annotated[str, AfterValidator(_local_or_remote)] | None = None
     plan: PlanSection = PlanSection()
     stream: StreamSection | None = None
@@ -126,9 +144,9 @@ class Config(_Section):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that is written twice, and reads `1e-3` as a number, as YAML 1.2 does."""
+    """Refuses a repeated key, and reads numbers as YAML 1.2 does: `1e-3` is one, and `010` is ten."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[typing.Hashable, Any]:
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value in seen:
@@ -138,10 +156,22 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_yaml_int(self, node: Any) -> Any:
+        if ":" in node.value:  # YAML 1.1 reads `1:30` in base 60.
+            return node.value
+        return int(node.value) if node.value.lstrip("+-").isdecimal() else super().construct_yaml_int(node)
 
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
+
+
+_SYNTAX_HINTS = {
+    "but got '['": 'Between brackets or braces, a spec needs quotes: "f32[B,T,80]".',
+    "character '\\t'": "YAML takes no tabs here. Use spaces.",
+}
 
 
 def read_config(path: Path) -> Config:
@@ -151,8 +181,13 @@ def read_config(path: Path) -> Config:
             content = yaml.load(file, _Loader)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(
+            f"{path} is not UTF-8 text (at position {error.position}). Save it as UTF-8."
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        hint = next((f"\n{hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in str(error)), "")
+        raise InputError(f"{path} is not valid YAML: {error}{hint}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys such as `model:` and `inputs:`.")
     try:
@@ -169,5 +204,8 @@ def write_config(config: Config, path: Path) -> None:
 
 def _problem(error: Any) -> str:
     place, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
-    found = "" if isinstance(error["input"], dict) else f" (found {error['input']!r})"
+    if error["type"] == "model_type":
+        message = "it must hold keys, indented on the lines below it"
+    shown = isinstance(error["input"], dict) or repr(error["input"]) in message
+    found = "" if shown else f" (found {reprlib.repr(error['input'])})"
     return f"{place}: {message}{found}" if place else str(message)

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from jaxrt.cli.inspect import plain, readable_size
+from jaxrt.cli.terminal import plain, readable_size
 from jaxrt.errors import CheckpointError, Error
 from jaxrt.formats import Checkpoint, format_for, open_checkpoint, write_checkpoint
 from jaxrt.formats.cast import cast, is_floating

@@ -45,7 +45,7 @@ def _train(folder: Path) -> None:
         again = checkpoints.restore(plan, 100)
         repeated = [float(again.run(*batch(step))) for step in range(100, 200)]
     _report("restore  step 100, trained on again, against the unbroken run", repeated, losses[100:])
-    trained = load(folder, Classifier(4, 2, rngs=nnx.Rngs(1)))
+    trained: Any = load(folder, Classifier(4, 2, rngs=nnx.Rngs(1)))
     trained.eval()
     accuracy = Plan(score, "f32[B,4]", "i32[B]", bind={"model": trained}).run(*batch(999))["accuracy"]
     print(f"infer    the run folder, loaded into a new model: {accuracy:.0%} right on new rows")

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxrt.cli.build import Sizes, Source, open_subject
-from jaxrt.cli.inspect import readable_size
-from jaxrt.cli.tables import print_table
+from jaxrt.cli.options import Sizes, Source, parse_sizes
+from jaxrt.cli.subject import open_subject, sizes_for
+from jaxrt.cli.terminal import print_table, readable_size
 from jaxrt.graph.describe import OperationDescription
 from jaxrt.tensor import format_sizes
 
@@ -23,12 +23,14 @@ def describe(
     source: Source,
     size: Sizes = None,
     by: Annotated[Grouping, Option(help="What a row stands for.")] = Grouping.LAYER,
+    pulse: Annotated[bool, Option("--pulse", help="Describe one step of the stream.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print every operation as JSON.")] = False,
 ) -> None:
     """Show the operations of one turn, as the model was written, with FLOPs and memory."""
-    subject = open_subject(source)
-    sizes = subject.sizes(size)
-    description = subject.plan.describe(**sizes)
+    given, subject = parse_sizes(size), open_subject(source, trained=False)
+    plan = subject.pulsed() if pulse else subject.plan
+    sizes = sizes_for(plan, given)
+    description = plan.describe(**sizes)
     if as_json:
         print(json.dumps({"sizes": sizes, **dataclasses.asdict(description)}, default=_plain))
         return

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxrt.cli.terminal import plain, readable_size
 from jaxrt.formats import Checkpoint, open_checkpoint
 from jaxrt.tensor import RawTensor
 
@@ -25,19 +26,6 @@ def inspect(
             print(json.dumps(_strict(_summary(checkpoint)), indent=2))
         else:
             print("\n".join(_report(checkpoint)))
-
-
-def plain(text: str) -> str:
-    """Text from a file, with every character that could drive a terminal spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def readable_size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
 
 
 def _summary(checkpoint: Checkpoint) -> dict[str, Any]:

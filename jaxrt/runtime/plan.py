@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
-from jaxrt.errors import InputError
+from jaxrt.errors import InputError, PulseError
 from jaxrt.graph import inline, prune
 from jaxrt.graph.describe import Description, describe
 from jaxrt.runtime.assemble import assemble, with_values
@@ -74,7 +74,7 @@ class Plan:
     def _attach(self, engine: Engine) -> None:
         self._engine = engine
         self._runner = self._turns = Turns(engine)
-        self._step = PureSteps(engine, engine.model.trace)
+        self._step = PureSteps(engine, engine.model.trace, like=getattr(self, "_step", None))
 
     @property
     def weights(self) -> dict[str, jax.Array]:
@@ -146,11 +146,13 @@ class Plan:
         """
         from jaxrt.runtime.streaming.plan import PulsedPlan
 
+        self._engine.placement.require_auto_axes("a stream", PulseError)
         return PulsedPlan._of(self._engine, symbol, size, capacity, self._sizes)
 
     def init(self) -> SessionState:
         """The initial state, for `step`."""
-        return self._runner.show(self._runner.start())
+        with jax.core.eval_context():  # The caller may be under `jit`.
+            return self._runner.show(self._runner.start())
 
     def step(
         self, state: SessionState, *inputs: Any, weights: Mapping[str, Any] | None = None

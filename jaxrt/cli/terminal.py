@@ -1,5 +1,6 @@
-"""Tables for the terminal."""
+"""Text and tables for the terminal."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -7,7 +8,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxrt.cli.inspect import plain
+
+def plain(text: str) -> str:
+    """Text from a file, with every character that could drive a terminal spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def readable_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def note(text: str) -> None:
+    """Tells the user of something that was done for them, apart from the command's output."""
+    print(f"note: {text}.", file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, numbers: int = 0) -> None:
