@@ -24,6 +24,7 @@ FAMILIES = {
     "vision": ("ResNet", ("resnet18", "resnet50")),
     "checkpoints": ("Checkpoints", ("read", "large-checkpoint", "many-tensors")),
     "training": ("Training", ("train", "train-memory", "save-stall")),
+    "estimates": ("Estimated memory", ("peak-bytes",)),
     "startup": (
         "Starting up",
         ("start-tcn", "start-gtcrn", "start-smollm2", "start-minilm", "start-resnet18"),
