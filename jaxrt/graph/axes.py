@@ -14,7 +14,10 @@ from jaxrt.graph.ir import Graph, Operation, Value
 from jaxrt.graph.trace import body
 
 # The shapes of an operation's inputs and outputs imply these, but for a slice's start.
-_SIZES = {"shape", "new_sizes", "limit_indices", "start_indices", "sizes", "slice_sizes", "length", "unroll"}
+_SIZES = {
+    *("shape", "new_sizes", "limit_indices", "start_indices", "sizes", "slice_sizes", "fft_lengths"),
+    *("length", "unroll", "reps"),
+}
 
 
 class MismatchError(Exception):
@@ -119,9 +122,10 @@ class Family:
             for axis, (size, other) in enumerate(zip(value.shape, theirs.shape, strict=True)):
                 if not low * growth.get(axis, 0) <= other - size <= high * growth.get(axis, 0):
                     raise MismatchError(operation, "its size does not grow evenly")
-        elif value.constant is not None and not same_data(value.constant, theirs.constant):
-            if not self.varies(value):
-                raise MismatchError(operation, "a constant of it differs")
+        elif value.constant is not None and not (
+            same_data(value.constant, theirs.constant) or self.varies(value)
+        ):
+            raise MismatchError(operation, "a constant of it differs")
 
     def _check_start(self, operation: Operation, other: Operation) -> None:
         """A slice starts at a fixed distance from one end of its axis, the same end in every trace."""

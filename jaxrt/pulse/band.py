@@ -36,7 +36,7 @@ def pulse_of(rate: int, ready: int) -> tuple[Window, int]:
 
 
 def largest(holds: Callable[[int], bool], start: int, reach: int = FARTHEST) -> int | None:
-    """The largest number from `start - reach` to `start` for which `holds`, if that is true of all below it."""
+    """The largest number from `start - reach` to `start` that `holds`. It must then hold for all below."""
     if holds(start):
         return start
     if not holds(start - reach):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 INF = math.inf
 MODERATE = 2000.0
@@ -59,8 +60,8 @@ def of_dtype(dtype: Any) -> Bound:
     """All that a dtype can hold."""
     if dtype == jnp.bool_:
         return EITHER
-    if jnp.issubdtype(dtype, jnp.integer):
-        return between(float(jnp.iinfo(dtype).min), float(jnp.iinfo(dtype).max))
+    if isinstance(dtype, np.dtype | type) and np.issubdtype(dtype, np.integer):
+        return between(float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
     return ANYTHING
 
 
@@ -72,6 +73,8 @@ def fitted(x: Bound, dtype: Any) -> Bound:
         # Half precision cannot tell large neighbours apart.
         return between(x.least - _size(x.least) / 128, x.most + _size(x.most) / 128)
     whole = of_dtype(dtype)
+    if whole == ANYTHING:
+        return whole
     wide = whole.most >= 2**31 - 1
     if (x.least < whole.least and not (wide and whole.least)) or (x.most > whole.most and not wide):
         return whole

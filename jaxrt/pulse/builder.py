@@ -10,12 +10,10 @@ from jaxrt.graph import Graph, Operation, Value
 from jaxrt.graph.axes import Family, Twin
 from jaxrt.pulse.constants import constant
 from jaxrt.pulse.prover import Prover, Trust
-from jaxrt.pulse.signal import Clock, Extent, Refusal, Signal, Windows, settled
+from jaxrt.pulse.signal import Clock, Extent, Known, Refusal, Signal, Windows, settled
 from jaxrt.pulse.site import RESCUES, RULES, Site
 from jaxrt.pulse.step import Step, cut
 from jaxrt.pulse.views import fault, masked
-
-Known = Signal | Refusal
 
 
 @dataclass
@@ -48,9 +46,11 @@ class Builder:
         values = [*graph.inputs, *(v for op in self.family.operations() for v in op.outputs)]
         fastest = max([self.size, *(rate for v in values for rate in self.family.growth(v).values())])
         # The margin is for the frames that a flush runs past the end.
-        self.horizon = self.capacity or (2**31 - 2**27) // fastest
-        self.provers = [Prover(self.weights, self.horizon, trust) for trust in Trust]
-        self.prover = self.provers[0]
+        self.longest_safe = (2**31 - 2**27) // fastest
+        self.horizon = self.capacity or self.longest_safe
+        self.prover = Prover(self.weights, self.horizon, Trust.TABLES, None)
+        self.provers = [Prover(self.weights, self.horizon, trust, self.prover) for trust in Trust if trust]
+        """For attention, each more trusting than the last."""
         self.trusted = {self.prover}
         self.shortest = max(
             [
@@ -64,7 +64,6 @@ class Builder:
         )
         """The fewest pulses at which no time axis is degenerate, and every edge has its frames."""
         self.pads = {key: pad for twin in self.remainders for key, pad in twin.pads.items()}
-        self.longest_safe = (2**31 - 2**27) // fastest
 
     def build(self) -> list[Known]:
         """What each output of the model is."""
@@ -152,8 +151,12 @@ class Builder:
         if not gaps:
             return results
         gap = max(gaps, key=lambda gap: gap.frames)
-        keeps = [isinstance(x, Signal) and x.framewise and len(x.clocks) == 1 for x in results]
-        return [x.but(gap=gap) if kept else gap.refusal for x, kept in zip(results, keeps, strict=True)]
+        pace = [(clock.rate, 1) for x in inputs if x.gap for clock in x.clocks][:1]
+
+        def keeps(x: Known) -> bool:
+            return isinstance(x, Signal) and x.framewise and [(c.rate, c.fold) for c in x.clocks] == pace
+
+        return [x.but(gap=gap) if isinstance(x, Signal) and keeps(x) else gap.refusal for x in results]
 
     def _grows(self, operation: Operation) -> bool:
         if any(self.family.growth(value) for value in operation.outputs):
@@ -194,7 +197,7 @@ class Builder:
         return settled(Signal(value.shape, value.dtype, tuple(clocks), (), lambda _: (), frames, live=True))
 
     def _padded(self, x: Signal, reader: Operation, index: int) -> Known:
-        """Fills the frames that lie between the end of `x` and the end of a pad that only some traces have."""
+        """Fills the frames between the end of `x` and the end of a pad that only some traces have."""
         key, fill = (reader, index), self.pads[reader, index].inputs[1]
         if fill.constant is None or any(clock.fold > 1 for clock in x.clocks):
             return Refusal(self.pads[key], "it is there at some lengths only. Pad always, even by nothing.")

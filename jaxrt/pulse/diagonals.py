@@ -1,4 +1,4 @@
-"""Recognises a matrix such as `np.tri(T)`, whose entries depend only on how far they are from the diagonal."""
+"""Recognises a matrix such as `np.tri(T)`, whose entries depend only on their distance from the diagonal."""
 
 from dataclasses import dataclass
 from typing import Any

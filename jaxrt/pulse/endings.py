@@ -34,7 +34,7 @@ class Endings:
             lengths = self._moved(
                 self._measured(Twin(self.reference.family.graph)), -self.reference.pulses
             ).lengths
-            return Ending(lengths, tuple(timing and 0 for timing in self.timings))
+            return Ending(lengths, tuple(0 if timing else None for timing in self.timings))
         try:
             return self._regular(length) if length >= self.regular else self._traced(length)
         except Refusal as refusal:
@@ -45,7 +45,8 @@ class Endings:
                 f"`{refusal.operation.kind}`{place(refusal.operation)}" if refusal.operation else "the model"
             )
             raise InputError(
-                f"a stream cannot end at {symbol}={length}, because of {name}: {refusal.reason.rstrip('.')}. {advice}"
+                f"a stream cannot end at {symbol}={length}, because of {name}: "
+                f"{refusal.reason.rstrip('.')}. {advice}"
             ) from refusal.__cause__
 
     def witness(self, length: int, *, run: bool) -> bool:
@@ -89,7 +90,7 @@ class Endings:
         return known
 
     def _between(self, length: int) -> Ending | None:
-        """Saves a long pulse a trace for each remainder, if every length stands still or counts the frames."""
+        """Saves a long pulse a trace for each remainder, if each length stands still or counts frames."""
         size, rest = self.reference.size, length % self.reference.size
         if size <= _MOST_TRACED or not 1 < rest < size - 1:
             return None
@@ -118,8 +119,8 @@ class Endings:
 
     def _checked(self, length: int) -> Twin:
         twin = self.reference.twin(length)
-        for key, pad in twin.pads.items():
-            if key not in self.builder.pads:
+        for edge, pad in twin.pads.items():
+            if edge not in self.builder.pads:
                 raise self.reference.difference(MismatchError(pad, "it is there at some sizes only"), length)
         for operation, holds in self.builder.checks:
             if not holds(twin):
@@ -141,7 +142,8 @@ class Endings:
 
     def _sizes(self, graph: Graph) -> tuple[int | None, ...]:
         return tuple(
-            timing and y.shape[timing.axis] for y, timing in zip(graph.outputs, self.timings, strict=True)
+            y.shape[timing.axis] if timing else None
+            for y, timing in zip(graph.outputs, self.timings, strict=True)
         )
 
     def _moved(self, ending: Ending, pulses: int) -> Ending:
@@ -149,5 +151,5 @@ class Endings:
         outputs = zip(ending.outputs, self.timings, strict=True)
         return Ending(
             tuple(length + pulses * extent.rate for length, extent in extents),
-            tuple(timing and (size or 0) + pulses * timing.rate for size, timing in outputs),
+            tuple((size or 0) + pulses * timing.rate if timing else None for size, timing in outputs),
         )

@@ -136,8 +136,8 @@ def compute_afresh(step: Step, requests: Sequence[Request], given: Mapping[Signa
     arrays: dict[Request, Any] = {}
     for signal in signals:
         for windows in wanted[signal]:
-            read = [arrays[tap] for tap in zip(signal.inputs, signal.taps(windows), strict=True)]
+            inputs = [arrays[tap] for tap in zip(signal.inputs, signal.taps(windows), strict=True)]
             arrays[signal, windows] = (
-                given[signal] if signal in given else signal.compute(step, windows, *read)
+                given[signal] if signal in given else signal.compute(step, windows, *inputs)
             )
     return [arrays[request] for request in requests]

@@ -22,19 +22,26 @@ class Trust(enum.IntEnum):
 
     TABLES = 0
     """The values of constants, and of weights that are not floats."""
-    WEIGHTS = 1
+    SCORES = 1
+    """That floats computed from inputs and weights are moderate, beside a mask that is added to them."""
+    WEIGHTS = 2
     """The values of all weights, which then cannot be swapped."""
-    MASKS = 2
+    MASKS = 3
     """That an input that is used as a mask lies between 0 and 1, which is checked while running."""
 
 
 class Prover:
-    """Finds bounds for a stream of at most `horizon` pulses. `pinned` names the weights that it read."""
+    """Finds bounds for a stream of at most `horizon` pulses. `pinned` names the weights that it read.
 
-    def __init__(self, weights: Mapping[str, Any], horizon: int, trust: Trust) -> None:
+    `strict` is a prover that assumes nothing, for the comparisons that this one must not decide.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Any], horizon: int, trust: Trust, strict: "Prover | None"
+    ) -> None:
         self.horizon, self.trust = horizon, trust
         self.pinned: set[str] = set()
-        self._weights = weights
+        self._weights, self._strict = weights, strict
         self._bounds: dict[Request, Bound] = {}
         self._sources: dict[Request, frozenset[Signal]] = {}
         self._data: dict[Signal, np.ndarray | None] = {}
@@ -98,20 +105,37 @@ class Prover:
 
     def _derive(self, signal: Signal, windows: Windows, inputs: list[Bound]) -> Bound:
         floating = jnp.issubdtype(signal.dtype, jnp.floating)
-        opaque = floating and (signal.live or signal.learned)
+        opaque = floating and (signal.live or signal.learned) and self.trust >= Trust.SCORES
         if self._folds(signal):
             return of_data(self.data(signal))
-        if self.trust >= Trust.MASKS and self._is_numeric_input(signal):
+        if self.trust >= Trust.MASKS and self._is_numeric_input(signal) and may_be_mask(signal):
             return bounds.EITHER
         if signal.bound is None:
             return between(-MODERATE, MODERATE) if opaque else bounds.of_dtype(signal.dtype)
+        if self._strict is not None and not floating and self._rests_on_size(signal, inputs):
+            return self._strict.bound(signal, windows)
         result = bounds.fitted(signal.bound(self, windows, *inputs), signal.dtype)
         if opaque and inputs and all(x.moderate for x in inputs) and result.most > -bounds.INF:
             return result.within(-MODERATE, MODERATE)
         return result
 
+    def _rests_on_size(self, signal: Signal, inputs: list[Bound]) -> bool:
+        """Whether a test or an index would follow from data being moderate, which nobody has promised."""
+        return any(
+            x.live
+            and jnp.issubdtype(x.dtype, jnp.floating)
+            and max(-bound.least, bound.most) > 1
+            and bound.least != bound.most
+            for x, bound in zip(signal.inputs, inputs, strict=True)
+        )
+
     def _is_numeric_input(self, signal: Signal) -> bool:
         return signal.live and signal.stored and not signal.inputs and signal.dtype != jnp.bool_
+
+
+def may_be_mask(x: Signal) -> bool:
+    """Whether an input has one number for each frame of each sequence."""
+    return sum(size > 1 for size in x.shape) <= 2
 
 
 def of_data(data: Any) -> Bound:

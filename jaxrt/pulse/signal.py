@@ -31,7 +31,7 @@ class Refusal(Exception):
 
 
 def place(operation: Operation | None) -> str:
-    """Where an operation is in the user's code, as ` at encoder.py:41 (Encoder.__call__)`, if that is known."""
+    """Where an operation is in the user's code, if known: ` at encoder.py:41 (Encoder.__call__)`."""
     return f" at {line}" if operation is not None and (line := source(operation)) else ""
 
 
@@ -190,6 +190,10 @@ class Signal:
 
     def but(self, **changes: Any) -> "Signal":
         return replace(self, **changes)
+
+
+Known = Signal | Refusal
+"""What a value of the model has turned out to be."""
 
 
 def settled(signal: Signal, *, view: bool = False, cheap: bool = False) -> Signal:

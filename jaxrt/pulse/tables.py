@@ -20,7 +20,7 @@ def table(source: Signal, clocks: Sequence[Clock]) -> Signal:
         for clock, window in zip(clocks, windows, strict=True):
             fresh = clock.fresh(step.pulses)
             inside = (
-                0 <= window.start and window.stop <= fresh.stop and window.size <= array.shape[clock.axis]
+                window.start >= 0 and window.stop <= fresh.stop and window.size <= array.shape[clock.axis]
             )
             if window.rate == 0:
                 array = cut(array, clock.axis, window.start, window.stop)
@@ -75,7 +75,7 @@ def _by_phase(lows: np.ndarray, highs: np.ndarray, rate: int) -> Any:
 
 
 def _by_diagonal(lows: np.ndarray, highs: np.ndarray, rate: int, other_rate: int) -> Any:
-    """Gathers the range of a matrix by the phase of the row, and how far the column is from the row's pulse."""
+    """The range of a matrix by the phase of the row, and by how far the column is from the row's pulse."""
     rows, columns = lows.shape
     margin = (rows - 1) // rate * other_rate
     low, high = np.full((rate, margin + columns), np.inf), np.full((rate, margin + columns), -np.inf)

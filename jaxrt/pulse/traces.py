@@ -80,8 +80,8 @@ class Reference:
         except MismatchError as error:
             symbol = self.traces.symbol
             reason = (
-                f"{error} between {symbol}={lengths[0]} and {symbol}={lengths[2]}. The operations of a stream "
-                f"cannot change with its length: write a Python loop over {symbol} as lax.scan."
+                f"{error} between {symbol}={lengths[0]} and {symbol}={lengths[2]}. The operations of a "
+                f"stream cannot change with its length: write a Python loop over {symbol} as lax.scan."
             )
             raise Difference(error.operation, reason, misfit=True) from None
 
@@ -101,6 +101,6 @@ class Reference:
         symbol = self.traces.symbol
         return Difference(
             error.operation,
-            f"{error} when {symbol} is {length} and not {self.length(self.pulses)}. A stream does not know its "
-            f"length until it ends, so the model must not branch on {symbol}, or compute with it.",
+            f"{error} when {symbol} is {length} and not {self.length(self.pulses)}. A stream does not know "
+            f"its length until it ends, so the model must not branch on {symbol}, or compute with it.",
         )

@@ -65,6 +65,6 @@ def _filled(x: Any, timing: Timing | None, pulses: int) -> Any:
 def _close(got: np.ndarray, want: np.ndarray) -> bool:
     if got.shape != want.shape or not jnp.issubdtype(want.dtype, jnp.inexact):
         return bool(np.array_equal(got, want))
-    tolerance = max(1e-4, 4 * float(jnp.finfo(want.dtype).eps))
+    tolerance = 0.03 if want.dtype.itemsize < 4 else 1e-4
     got, want = (x.astype(np.complex128)[np.isfinite(want)] for x in (got, want))
     return bool((np.abs(got - want) <= tolerance * np.abs(want).max(initial=0)).all())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from jaxrt.pulse import bounds
 from jaxrt.pulse.buffers import buffer
@@ -53,6 +54,16 @@ def masked(x: Signal, axis: int, end: Extent, fill: Any, *, before: bool = True)
     inputs = (x, fill) if given else (x,)
     clocks = retimed(x, replace(x.clocks[index], uniform=False))
     return view(x, lambda ws: [ws, ()][: len(inputs)], frames, inputs=inputs, bound=bound, clocks=clocks)
+
+
+def repeated(fill: Signal, like: Signal) -> Signal:
+    """A signal with the shape and the time axes of `like`, and the scalar `fill` everywhere."""
+
+    def frames(step: Step, windows: Windows, scalar: Any) -> Any:
+        return lax.broadcast(scalar, like.shape_at(windows))
+
+    clocks = tuple(replace(clock, uniform=True) for clock in like.clocks)
+    return view(like, lambda windows: [()], frames, inputs=(fill,), clocks=clocks)
 
 
 def shifted(x: Signal, axis: int, frames: int) -> Signal:

@@ -107,7 +107,9 @@ def _run(
     constants = {x: given[x] for x in loop.constants}
     rows = {x: given[x] for x in loop.rows} | {x: given[x] + lax.iota(x.dtype, length) for x in loop.counters}
     wanted = [*reads, *(write.inputs[1] for write in writes.values())]
-    early = jax.vmap(lambda *row: _compute(loop.graph, constants | dict(zip(rows, row, strict=True)), wanted))
+    early: Any = jax.vmap(
+        lambda *row: _compute(loop.graph, constants | dict(zip(rows, row, strict=True)), wanted)
+    )
     hoisted = dict(zip(wanted, early(*rows.values()), strict=True))
     rows |= {x: hoisted[x] for x in reads}
     carried = [x for x in loop.carries if x not in writes and x not in loop.counters]

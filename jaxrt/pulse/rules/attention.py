@@ -10,7 +10,7 @@ from typing import Any
 from jaxrt.pulse import bounds
 from jaxrt.pulse.band import FARTHEST, Band, largest, pulse_of
 from jaxrt.pulse.bounds import MODERATE
-from jaxrt.pulse.prover import Prover, Trust
+from jaxrt.pulse.prover import Prover, Trust, may_be_mask
 from jaxrt.pulse.rules.framewise import dropping
 from jaxrt.pulse.rules.windows import neutral
 from jaxrt.pulse.signal import Clock, Refusal, Signal, Window, Windows, place
@@ -100,6 +100,7 @@ class _Proof:
         self.fill = neutral(reduction, operands[0].signal.dtype)
         self.scores = [operand for operand in operands if len(operand.signal.clocks) == 2]
         self.span = prover.horizon * keys.rate + max(keys.extra, 0)
+        self.floor: float | None
         self.floor, self.assumed = self._floor() if reduction == "max" else (None, False)
 
     def ready(self) -> int | None:
@@ -138,7 +139,8 @@ class _Proof:
             parts = zip(self.operands, arrays, fills, exposed, strict=True)
             return site.bind(*(arrived(o, x, fill) if bare else x for o, x, fill, bare in parts))
 
-        bound = None if self.floor is None else lambda *_: bounds.between(self.floor, bounds.INF)
+        floor = self.floor
+        bound = None if floor is None else lambda *_: bounds.between(floor, bounds.INF)
         result = site.signal(inputs, taps, frames, [site.clock(self.query.axis, ready)], bound=bound)
         faults = self._faults(result, queries, ahead)
         return result.but(faults=faults) if faults else result
@@ -206,7 +208,7 @@ class _Proof:
                 for x in sorted(
                     self.prover.inputs_behind(o.signal, o.windows(queries, ahead)), key=lambda x: x.serial
                 ):
-                    faults.append(site.builder.as_mask(x))
+                    faults.extend([site.builder.as_mask(x)] if may_be_mask(x) else [])
         return tuple(faults)
 
     def _empty_row(self) -> Refusal:

@@ -4,14 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxrt.pulse.signal import Clock, Extent, Gap, Signal, Tail, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule
 from jaxrt.pulse.step import Step
-from jaxrt.pulse.views import changed, masked, overlaid, retimed, shifted, stretched, view
+from jaxrt.pulse.views import changed, masked, overlaid, repeated, retimed, shifted, stretched, view
 
 
 def number(site: Site, x: Signal) -> Any:
@@ -95,13 +94,7 @@ def _lengthened(site: Site, x: Signal, fill: Signal, axis: int, sides: tuple[int
     if sides[2]:
         raise site.refuse(f"it spreads a fixed number of frames over {site.time}.")
     start, patch = sides[0], stretched(x, site.clock(axis), lambda step: sides[0])
-    rest = view(
-        patch,
-        lambda windows: [()],
-        lambda step, windows, filler: jnp.broadcast_to(filler, patch.shape_at(windows)),
-        inputs=(fill,),
-    )
-    return overlaid(rest, patch, axis, start, start + x.shape[axis])
+    return overlaid(repeated(fill, patch), patch, axis, start, start + x.shape[axis])
 
 
 @pulse_rule("concatenate")

@@ -51,7 +51,7 @@ def _select(site: Site, which: Signal, *cases: Signal) -> list[Signal]:
 
 
 def _floor_division(site: Site) -> list[Signal] | None:
-    """The operands, if this select ends `x // y`: `x / y`, less one if the signs differ and there is a rest."""
+    """The operands, if this select ends `x // y`: `x / y`, less one if signs differ and a rest is left."""
     builder = site.builder
 
     def made(value: Any, kind: str) -> tuple[Any, ...]:

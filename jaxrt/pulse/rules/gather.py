@@ -8,9 +8,9 @@ from jax.lax import GatherScatterMode
 
 from jaxrt.pulse import bounds
 from jaxrt.pulse.band import Band, largest, pulse_of
-from jaxrt.pulse.rules.indices import Known, columns, counted, own_rows, with_column, zeroed
+from jaxrt.pulse.rules.indices import columns, counted, own_rows, with_column, zeroed
 from jaxrt.pulse.rules.slices import edge, windowed
-from jaxrt.pulse.signal import Refusal, Signal, Window, Windows
+from jaxrt.pulse.signal import Known, Refusal, Signal, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
 from jaxrt.pulse.step import Step
 
@@ -76,7 +76,7 @@ def _gather(site: Site, x: Known, indices: Known) -> Signal | None:
 def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column: int, axis: int) -> Signal:
     """Each frame of the indices picks frames of `x` that are provably near it."""
     source, pace = site.plain(x, x.clock.axis), site.plain(indices, indices.clock.axis)
-    size, end = site.params["slice_sizes"][source.axis], site.extent(0, source.axis)
+    size, end = int(site.params["slice_sizes"][source.axis]), site.extent(0, source.axis)
 
     def picked(window: Window) -> tuple[float, float]:
         bound = site.builder.prover.bound(positions, (window,))
@@ -87,23 +87,30 @@ def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column
         return picked(window)[1] + size <= source.ready + (pulses + 1) * source.rate
 
     ready = largest(arrived, pace.ready)
-    readers, pulses = pulse_of(pace.rate, ready or 0)
-    if ready is None or not math.isfinite(low := picked(readers)[0]):
+    readers, _ = pulse_of(pace.rate, ready or 0)
+    low, high = picked(readers)
+    if ready is None or not (math.isfinite(low) or site.builder.capacity):
         raise site.refuse(
             f"the frames that it picks along {site.time} are not provably near the frame that it makes. "
-            "Compute the indices from positions (jnp.arange), and clip any offset to a fixed range.",
+            "Compute the indices from positions (jnp.arange), and clip any offset to a fixed range. "
+            "To reach all earlier frames, pass capacity=.",
             misfit=ready is not None and not positions.live,
         )
     # An index past the end is moved back, by as much as a pulse more if a part of one is left.
     last, moved = pulse_of(pace.rate, pace.extra)
     past = picked(last)[1] + size - source.extra - (moved + 1) * source.rate
     back = int(max(past, 0)) + (source.rate if site.builder.size > 1 else 0)
-    band = Band(readers, Window(source.rate, math.floor(low) - back, int(picked(readers)[1]) + size))
+
+    def reads(window: Window) -> Window:
+        if not math.isfinite(low):
+            return site.builder.prover.everywhere(x)[0]
+        return Band(readers, Window(source.rate, math.floor(low) - back, int(high) + size)).reads(window)
+
     inside = site.builder.prover.bound(positions).least >= 0
     fills = site.params["mode"] == GatherScatterMode.FILL_OR_DROP
 
     def frames(step: Step, windows: Windows, array: Any, places: Any) -> Any:
-        read, wanted = band.reads(windows[0]), places[..., column].astype(jnp.int32)
+        read, wanted = reads(windows[0]), places[..., column].astype(jnp.int32)
         valid = wanted if inside else jnp.maximum(wanted, 0)
         if step.flush:
             valid = jnp.minimum(valid, step.length(end) - size)
@@ -114,7 +121,7 @@ def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column
         return site.bind(array, places, indices_are_sorted=False, unique_indices=False)
 
     def taps(windows: Windows) -> list[Windows]:
-        return [(band.reads(windows[0]),), windows]
+        return [(reads(windows[0]),), windows]
 
     bound = site.bound([x, indices])
     return site.signal([x, indices], taps, frames, [site.clock(axis, ready)], bound=bound, cheap=True)

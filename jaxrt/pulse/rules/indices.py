@@ -9,11 +9,9 @@ from jax import lax
 
 from jaxrt.graph import Operation
 from jaxrt.pulse.constants import fixed
-from jaxrt.pulse.signal import Refusal, Signal, Windows, ancestry
+from jaxrt.pulse.signal import Known, Refusal, Signal, Windows, ancestry
 from jaxrt.pulse.site import Site
 from jaxrt.pulse.step import Step
-
-Known = Signal | Refusal
 
 
 def columns(site: Site, indices: Known) -> list[Known]:

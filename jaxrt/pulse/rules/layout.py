@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import lax
 
@@ -39,6 +39,11 @@ def _positions(site: Site) -> Signal:
 
     made = site.signal((), lambda _: (), frames, clocks, bound=bound)
     return made
+
+
+@pulse_rule("empty", "empty2")
+def _empty(site: Site) -> list[Signal]:
+    return site.per_frame(compute=lambda shape: lax.full(shape, 0, site.output.dtype), spreads=True)
 
 
 @pulse_rule("broadcast_in_dim")
@@ -86,9 +91,7 @@ def _reshape(site: Site, x: Signal) -> Signal:
             lambda index, axis: axes[x.axes.index(axis)],
             compute=lambda shape, array: site.bind(array, new_sizes=shape),
         )
-    if len(axes) > 1:
-        raise _scrambles(site)
-    return _regrouped(site, x, axes[0])
+    return _regrouped(site, x, tuple(axes))
 
 
 def _blocks(shape: tuple[int, ...], axes: tuple[int, ...]) -> list[int]:
@@ -97,41 +100,70 @@ def _blocks(shape: tuple[int, ...], axes: tuple[int, ...]) -> list[int]:
     return [*(shape[axis] for axis in axes), *(math.prod(shape[a + 1 : b]) for a, b in edges)]
 
 
-def _regrouped(site: Site, x: Signal, axis: int) -> Signal:
+def _regrouped(site: Site, x: Signal, axes: tuple[int, ...]) -> Signal:
     """Both sides are `rows` sequences of entries. They differ in the entries to a frame, or in the fold."""
-    source = x.clock
-    _, outer, inner = _blocks(site.operation.inputs[0].shape, x.axes)
-    _, new_outer, new_inner = _blocks(site.output.shape, (axis,))
-    if source.uniform and source.fold == 1 and new_outer > outer and source.rate % (new_outer // outer) == 0:
-        source = replace(source, fold=new_outer // outer)
-    rows = outer * source.fold
-    if not inner or rows % new_outer:
+    outer, *inners = _blocks(site.operation.inputs[0].shape, x.axes)[len(axes) :]
+    new_outer, *new_inners = _blocks(site.output.shape, axes)[len(axes) :]
+    first = x.clocks[0]
+    if first.uniform and first.fold == 1 and new_outer > outer and first.rate % (new_outer // outer) == 0:
+        first = replace(first, fold=new_outer // outer)
+    rows = outer * first.fold
+    if not all(inners) or rows % new_outer:
         raise _scrambles(site)
-    fold = rows // new_outer
-    uniform = source.uniform and (fold, inner) == (source.fold, new_inner)
-    ready = source.ready // source.fold * inner // new_inner * fold
-    clock: Clock = site.clock(axis, ready, fold=fold, uniform=uniform)
-
-    def entries(window: Window) -> tuple[int, int]:
-        return window.start // fold * new_inner, window.stop // fold * new_inner
+    folds = [rows // new_outer, *[1] * (len(axes) - 1)]
+    runs = [_Run(*parts) for parts in zip((first, *x.clocks[1:]), inners, new_inners, folds, strict=True)]
+    clocks = [run.clock(site, axis) for run, axis in zip(runs, axes, strict=True)]
+    if len(axes) > 1 and any(
+        c.fold > 1 or r.source.fold > 1 or c.rate * r.after != r.source.rate * r.before
+        for c, r in zip(clocks, runs, strict=True)
+    ):
+        raise _scrambles(site)
 
     def taps(windows: Windows) -> list[Windows]:
-        start, stop = entries(windows[0])
-        rate = source.rate if windows[0].rate else 0
-        return [(Window(rate, start // inner * source.fold, -(-stop // inner) * source.fold),)]
+        return [tuple(run.read(window) for run, window in zip(runs, windows, strict=True))]
 
     def frames(step: Step, windows: Windows, array: Any) -> Any:
-        start, stop = entries(windows[0])
-        if start % inner or stop % inner:
-            array = cut(array.reshape(rows, -1), 1, start % inner, start % inner + stop - start)
+        sizes = [
+            read.size // run.source.fold * run.before
+            for run, read in zip(runs, taps(windows)[0], strict=True)
+        ]
+        for index, (run, window) in enumerate(zip(runs, windows, strict=True)):
+            start, stop = run.entries(window)
+            if stop - start != sizes[index]:
+                skipped = start % run.before
+                array = cut(array.reshape(rows, *sizes), index + 1, skipped, skipped + stop - start)
+                sizes[index] = stop - start
         return array.reshape(made.shape_at(windows))
 
     def bound(prover: Any, windows: Windows, given: bounds.Bound) -> bounds.Bound:
         return given
 
-    more = {"bound": bound, "repeated": x.repeated, "framewise": inner == new_inner}
-    made = site.signal([x], taps, frames, [clock], view=x.repeated, cheap=True, **more)
+    more: dict[str, Any] = {"bound": bound, "repeated": x.repeated, "framewise": inners == new_inners}
+    made = site.signal([x], taps, frames, clocks, view=x.repeated, cheap=True, **more)
     return made
+
+
+class _Run(NamedTuple):
+    """A time axis in a reshape, which has `before` entries to a frame and is to have `after`."""
+
+    source: Clock
+    before: int
+    after: int
+    fold: int
+
+    def clock(self, site: Site, axis: int) -> Clock:
+        ready = self.source.ready // self.source.fold * self.before // self.after * self.fold
+        uniform = self.source.uniform and (self.fold, self.before) == (self.source.fold, self.after)
+        return site.clock(axis, ready, fold=self.fold, uniform=uniform)
+
+    def entries(self, window: Window) -> tuple[int, int]:
+        return window.start // self.fold * self.after, window.stop // self.fold * self.after
+
+    def read(self, window: Window) -> Window:
+        (start, stop), fold = self.entries(window), self.source.fold
+        return Window(
+            window.rate and self.source.rate, start // self.before * fold, -(-stop // self.before) * fold
+        )
 
 
 def _scrambles(site: Site) -> Exception:

@@ -14,11 +14,9 @@ from jaxrt.graph import Value
 from jaxrt.pulse import bounds
 from jaxrt.pulse.band import largest, pulse_of
 from jaxrt.pulse.constants import Length, fixed
-from jaxrt.pulse.signal import Gap, Refusal, Signal, Window, Windows
+from jaxrt.pulse.signal import Gap, Known, Refusal, Signal, Window, Windows
 from jaxrt.pulse.site import RULES, Site, rescue_rule
 from jaxrt.pulse.step import Step
-
-Known = Signal | Refusal
 
 
 @rescue_rule("select_n")
@@ -95,7 +93,8 @@ def _convert(site: Site, x: Known) -> Known | None:
 
 def _nearest(site: Site) -> Signal | None:
     """`floor((i + 0.5) * m / n)`, with which `jax.image.resize` picks frames, in whole numbers."""
-    builder, value, operands = site.builder, site.operation.inputs[0], []
+    builder, value = site.builder, site.operation.inputs[0]
+    operands: list[Known] = []
     for kind in ("floor", "div", "mul", "add"):
         producer = builder.producers.get(value)
         if producer is None or producer.kind != kind:
@@ -188,12 +187,8 @@ def _length_beside(site: Site, length: Length, value: Value, other: Signal, read
         # The stream is at least long enough for the window's first frame to exist.
         pulses = -((clock.extra - windows[0].start - 1) // clock.rate) - (site.builder.size > 1)
         low = extent.rate * pulses + extent.extra + length.shift
-        return bounds.moving(
-            extent.rate if windows[0].rate else 0,
-            low,
-            bounds.INF,
-            extent.extra + length.shift + extent.rate * (site.builder.size == 1),
-        )
+        return bounds.moving(extent.rate if windows[0].rate else 0, low, bounds.INF, 0)
 
+    site.builder.checks.append((site.operation, lambda twin: extent.measure(twin) + length.shift >= 0))
     held = site.clock(clock.axis, ready)
     return Signal(other.shape, value.dtype, (held,), (), lambda _: (), frames, bound)

@@ -12,11 +12,9 @@ from jaxrt.graph.compat import scan_counts
 from jaxrt.pulse import bounds
 from jaxrt.pulse.program import compute_afresh
 from jaxrt.pulse.rules.recurrence import over_time
-from jaxrt.pulse.signal import Clock, Refusal, Signal, Windows, ancestry, settled
+from jaxrt.pulse.signal import Clock, Known, Refusal, Signal, Windows, ancestry, settled
 from jaxrt.pulse.site import Site, pulse_rule
 from jaxrt.pulse.step import Step
-
-Known = Signal | Refusal
 
 
 @pulse_rule("jit", "remat2")

@@ -1,6 +1,6 @@
 """Recurrences along time: running totals, and loops that carry a state from frame to frame."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jaxrt.pulse.site import Site, pulse_rule
 from jaxrt.pulse.step import Step, cut
 from jaxrt.pulse.views import masked, result_of, stateful
 
-_RUNNING = {
+_RUNNING: dict[str, Callable[..., Any]] = {
     "cumsum": lax.add,
     "cumprod": lax.mul,
     "cummax": lax.max,
@@ -53,7 +53,15 @@ def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
     clock = site.clock(axis, site.plain(x, axis).ready)
     # Frames before the first hold junk, which a running total would never forget.
     inputs = [masked(x, axis, site.extent(0, axis), nothing)]
-    return result_of(stateful(inputs, clock, [total], accumulate), 0, site.output, axis)
+    result = result_of(stateful(inputs, clock, [total], accumulate), 0, site.output, axis)
+
+    def highest(prover: Any, windows: Windows, _: bounds.Bound) -> bounds.Bound:
+        """A running maximum is at least its own frame, and at most the highest so far."""
+        own = prover.bound(x, windows)
+        so_far = prover.bound(x, (windows[0]._replace(start=-(2**31)),))
+        return bounds.maximum(own, so_far)
+
+    return result.but(bound=highest) if kind == "cummax" else result
 
 
 def _multiples(site: Site, x: Signal) -> Signal:

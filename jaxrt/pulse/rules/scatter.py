@@ -10,9 +10,9 @@ from jax import lax
 from jaxrt.pulse.bounds import Bound, hull
 from jaxrt.pulse.constants import Length, fixed
 from jaxrt.pulse.rules.edges import ready_for
-from jaxrt.pulse.rules.indices import Known, columns, counted, own_rows, with_column, zeroed
+from jaxrt.pulse.rules.indices import columns, counted, own_rows, with_column, zeroed
 from jaxrt.pulse.rules.overlap import following, unbounded
-from jaxrt.pulse.signal import Refusal, Signal, Windows, settled
+from jaxrt.pulse.signal import Clock, Known, Refusal, Signal, Windows, settled
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
 from jaxrt.pulse.views import Place, locate, overlaid, shifted, stretched, view
 
@@ -32,20 +32,23 @@ def _scatter(site: Site, x: Known, indices: Known, update: Known) -> Signal | No
     batches = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     indexed = {axis: column for column, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
 
-    def is_whole(axis: int) -> bool:
-        along = update.along(windows[axis]) if axis in windows else None
-        return axis in batches.values() or (along is not None and along.extra == site.clock(axis).extra)
-
     def axes(index: int, axis: int) -> int | None:
         if index == 2 and axis not in rows:
-            return kept[numbers.update_window_dims.index(axis)]
-        return axis if index == 0 else batches.get(axis if index == 1 else rows.index(axis))
+            return kept[list(numbers.update_window_dims).index(axis)]
+        place: int | None = batches.get(rows.index(axis) if index == 2 else axis)
+        return place if index else axis
 
-    if all(map(is_whole, x.axes)):
+    extras = {clock.axis: clock.extra for clock in update.clocks}
+    partial = [
+        c.axis
+        for c in x.clocks
+        if c.axis not in batches.values() and extras.get(windows.get(c.axis, -1)) != c.extra
+    ]
+    if not partial:
         return site.per_frame(*_sound(x, indices, update), axes=axes)[0]
-    if len(x.clocks) > 1:
+    if len(partial) > 1 or (len(x.clocks) > 1 and site.rates(site.operation.inputs[1])):
         raise _two_axes(site)
-    axis, column = x.clock.axis, indexed.get(x.clock.axis)
+    axis, column = partial[0], indexed.get(partial[0])
     if column is not None and axis not in windows and (along := own_rows(site, x, parts, column)) is not None:
         return site.per_frame(
             *_sound(x, zeroed(site, parts, column), update),
@@ -73,7 +76,7 @@ def _scatter(site: Site, x: Known, indices: Known, update: Known) -> Signal | No
     )
     if site.operation.inputs[1].ndim > 1:
         raise unbounded(site)
-    return _on_run(site, x, update, windows[axis], start, apply, others, replaces and len(parts) == 1)
+    return _on_run(site, x, axis, update, windows[axis], start, apply, others, replaces and len(parts) == 1)
 
 
 @pulse_rule("dynamic_update_slice")
@@ -86,11 +89,11 @@ def _update_slice(site: Site, x: Known, update: Known, *starts: Known) -> Signal
     others = [zero if axis in x.axes else start for axis, start in enumerate(starts)]
     if not partial:
         return site.per_frame(*_sound(x, update, *others))[0]
-    if len(x.clocks) > 1:
+    if len(partial) > 1:
         raise _two_axes(site)
     (axis,) = partial
     replaces = all(update.shape[a] == size for a, size in enumerate(x.shape) if a != axis)
-    return _on_run(site, x, update, axis, starts[axis], site.bind, _sound(*others), replaces)
+    return _on_run(site, x, axis, update, axis, starts[axis], site.bind, _sound(*others), replaces)
 
 
 def _sound(*inputs: Known) -> list[Signal]:
@@ -104,7 +107,7 @@ def _sound(*inputs: Known) -> list[Signal]:
 
 
 def _two_axes(site: Site) -> Refusal:
-    return site.refuse(f"it updates a part of a value that has {site.time} on two axes. Use jnp.where.")
+    return site.refuse(f"it picks frames on two axes of {site.time} at once. Use jnp.where and a mask.")
 
 
 def _with_axis(update: Signal, numbers: Any, axis: int, rank: int) -> tuple[Signal, Any, int]:
@@ -118,8 +121,9 @@ def _with_axis(update: Signal, numbers: Any, axis: int, rank: int) -> tuple[Sign
     shape = (*update.shape[:place], 1, *update.shape[place:])
     wider = view(
         update,
-        lambda _: [()],
+        lambda windows: [windows],
         lambda step, _, x: lax.expand_dims(x, [place]),
+        clocks=tuple(replace(clock, axis=clock.axis + (clock.axis >= place)) for clock in update.clocks),
         shape=shape,
         tails=update.tails,
     )
@@ -129,6 +133,7 @@ def _with_axis(update: Signal, numbers: Any, axis: int, rank: int) -> tuple[Sign
 def _on_run(
     site: Site,
     x: Signal,
+    axis: int,
     update: Signal,
     along: int,
     start: Known,
@@ -137,15 +142,13 @@ def _on_run(
     replaces: bool,
 ) -> Signal:
     """Updates a run of frames: `apply(x, update, *others)` does so to windows that are lined up."""
-    clock = site.plain(x, x.clock.axis)
-    first, ready = _first_frame(site, start), clock.ready
+    clock = site.plain(x, axis)
+    first, ready = _first_frame(site, start, clock), clock.ready
     stop: Place
-    if update.clocks:
-        if (
-            update.axes != (along,)
-            or not isinstance(first, int)
-            or site.plain(update, along).rate != clock.rate
-        ):
+    if len(update.clocks) - (along in update.axes) != len(x.clocks) - 1:
+        raise unbounded(site)
+    if along in update.axes:
+        if not isinstance(first, int) or site.plain(update, along).rate != clock.rate:
             raise unbounded(site)
         end = site.extent(1 if site.operation.kind == "dynamic_update_slice" else 2, along)
         room, offset = site.extent(0, clock.axis), first
@@ -153,7 +156,7 @@ def _on_run(
             (site.operation, lambda twin: offset + end.measure(twin) <= room.measure(twin))
         )
         lined_up, stop = shifted(update, along, -first), (end, first)
-        ready = min(ready, lined_up.clock.ready)
+        ready = min(ready, site.plain(lined_up, along).ready)
     else:
         lined_up = stretched(update, replace(clock, axis=along), lambda step: locate(step, first))
         if isinstance(first, int):
@@ -179,11 +182,17 @@ def _on_run(
     known = bound if site.operation.kind in ("scatter", "dynamic_update_slice") else None
     patch = view(x, taps, lambda step, _, *arrays: apply(*arrays), inputs=(x, lined_up, *others), bound=known)
     result = overlaid(x, patch, clock.axis, first, stop)
-    return settled(result.but(clocks=(site.clock(clock.axis, ready),), gap=gap, repeated=False), cheap=True)
+    clocks = tuple(
+        site.clock(axis, ready)
+        if own.axis == axis
+        else replace(site.join(own.axis, [own, other]), uniform=False)
+        for own, other in zip(x.clocks, lined_up.clocks, strict=True)
+    )
+    return settled(result.but(clocks=clocks, gap=gap, repeated=False), cheap=True)
 
 
-def _first_frame(site: Site, start: Known) -> Place:
-    if isinstance(start, Length) and start.extent.rate == next(iter(site.rates().values())):
+def _first_frame(site: Site, start: Known, clock: Clock) -> Place:
+    if isinstance(start, Length) and start.extent.rate == clock.rate:
         return start.extent, int(start.shift)
     if isinstance(start, Refusal):
         raise start.blame(site.operation)

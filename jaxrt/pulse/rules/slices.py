@@ -9,7 +9,7 @@ from jaxrt.pulse.signal import Clock, Gap, Refusal, Signal, Tail, Window, Window
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
 from jaxrt.pulse.step import Step
 from jaxrt.pulse.tables import table
-from jaxrt.pulse.views import changed, first_frames, last_frames, retimed, view
+from jaxrt.pulse.views import changed, first_frames, last_frames, repeated, retimed, view
 
 
 @pulse_rule("slice")
@@ -55,6 +55,8 @@ def _drop_gap(site: Site, x: Signal | Refusal) -> Signal | None:
 def edge(site: Site, x: Signal, axis: int, start: int, stop: int, *, at_end: bool) -> Signal:
     """The frames from `start` up to `stop` of the operation's first input, near one of its ends."""
     clock = site.plain(x, axis)
+    if at_end and (fill := _padding_at_end(site, x, axis, start)) is not None:
+        x, clock = fill, fill.clocks[x.axes.index(axis)]
     if len(x.clocks) > 1 and not clock.uniform:
         raise site.refuse(f"it takes fixed frames of a value that has {site.time} on several axes.")
     if clock.uniform or (not x.live and not at_end):
@@ -77,6 +79,19 @@ def edge(site: Site, x: Signal, axis: int, start: int, stop: int, *, at_end: boo
     )
     spare = site.operation.inputs[0].shape[axis] - stop
     return last_frames(x, stop - start, Tail(x, site.extent(0, axis), spare, refusal))
+
+
+def _padding_at_end(site: Site, x: Signal, axis: int, start: int) -> Signal | None:
+    """The fill, if all from `start` on is padding. Rolling a padded sequence brings only that round."""
+    value = site.operation.inputs[0]
+    pad, reach = site.builder.producers.get(value), value.shape[axis] - start
+    if pad is None or pad.kind != "pad" or pad.params["padding_config"][axis][1] < reach:
+        return None
+    fill = site.builder.read(pad.inputs[1])
+    if isinstance(fill, Refusal):
+        return None
+    replace(site, operation=pad).expect(lambda twin: twin.params["padding_config"][axis][1] >= reach)
+    return repeated(fill, x)
 
 
 def _strided(site: Site, x: Signal, source: Clock, start: int, stride: int) -> Signal:
@@ -106,7 +121,11 @@ def _within_frames(site: Site, x: Signal, cuts: dict[int, tuple[int, int, int]])
         return site.bind(array, start_indices=starts, limit_indices=limits, strides=strides)
 
     shape = tuple(len(range(*cuts[axis])) if axis in cuts else size for axis, size in enumerate(x.shape))
-    more = {"bound": lambda prover, windows, given: given, "tails": x.tails, "framewise": True}
+    more: dict[str, Any] = {
+        "bound": lambda prover, windows, given: given,
+        "tails": x.tails,
+        "framewise": True,
+    }
     made = site.signal([x], lambda windows: [windows], frames, x.clocks, cheap=True, **more).but(shape=shape)
     return made
 

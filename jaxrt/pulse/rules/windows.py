@@ -114,5 +114,5 @@ def neutral(reduction: str, dtype: Any) -> np.ndarray:
     if dtype == np.bool_:
         return np.asarray(reduction == "min")
     if jnp.issubdtype(dtype, jnp.integer):
-        return np.asarray(jnp.iinfo(dtype).max if reduction == "min" else jnp.iinfo(dtype).min, dtype)
+        return np.asarray(np.iinfo(dtype).max if reduction == "min" else np.iinfo(dtype).min, dtype)
     return np.asarray(np.inf if reduction == "min" else -np.inf, dtype)
