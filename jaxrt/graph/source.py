@@ -4,6 +4,7 @@ import functools
 import os
 import sysconfig
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +26,14 @@ def source(operation: Operation) -> str:
 
 def user_frames(operation: Operation) -> Iterator[Any]:
     """The frames of the model's own code that led to an operation, the innermost first."""
-    # JAX caches a jitted helper's body, so the frames inside it may lead back to some other caller.
-    for place in reversed(operation.origin):
-        frames = place.traceback.frames if place.traceback else ()
-        inside = []
-        for frame in frames:
-            if _is_tracer(frame.file_name):
-                break
-            if is_users(frame.file_name):
-                inside.append(frame)
-        if inside:
-            yield from inside
-            return
+    for place in operation.origin:
+        # JAX caches the body of a call, so the frames beyond its trace may be those of some other caller.
+        frames = takewhile(_is_inside_trace, place.traceback.frames if place.traceback else ())
+        yield from (frame for frame in frames if is_users(frame.file_name))
 
 
-@functools.cache
-def _is_tracer(file: str) -> bool:
-    """Whether a file is where jaxrt starts a trace, beyond which frames are not the model's."""
-    return Path(file) == _PACKAGE / "graph" / "trace.py"
+def _is_inside_trace(frame: Any) -> bool:
+    return not frame.function_name.startswith("trace_to_jaxpr")
 
 
 @functools.cache

@@ -66,6 +66,7 @@ class Block(nnx.Module):
         self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
         self.mlp_norm = layer_norm(config.width, config.epsilon, rngs)
 
+    @nnx.jit  # Equal blocks then share one trace.
     def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
         q, k, v = (split_heads(layer(x), self.config.heads) for layer in (self.query, self.key, self.value))
         x = self.attention_norm(x + self.out(join_heads(jax.nn.dot_product_attention(q, k, v, mask=visible))))

@@ -59,6 +59,7 @@ class Block(nnx.Module):
         self.up = nnx.Linear(config.width, config.mlp_width, rngs=rngs)
         self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
 
+    @nnx.jit  # Equal blocks then share one trace.
     def __call__(self, x: jax.Array) -> jax.Array:
         parts = jnp.split(self.qkv(self.attention_norm(x)), 3, axis=-1)
         q, k, v = (split_heads(part, self.config.heads) for part in parts)

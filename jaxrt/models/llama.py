@@ -75,6 +75,7 @@ class Block(nnx.Module):
         self.up = linear(config.width, config.mlp_width)
         self.down = linear(config.mlp_width, config.width)
 
+    @nnx.jit  # Equal blocks then share one trace.
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
         x = x + self.attention(self.attention_norm(x), cos, sin)
         h = self.mlp_norm(x)

@@ -1,8 +1,10 @@
 """A bounded cache that threads can share."""
 
+import contextlib
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -28,8 +30,21 @@ class Cache(Generic[T]):
         if (entry := self.find(key)) is None:
             with self._lock:
                 if (entry := self.find(key)) is None:
-                    entry = self._entries[key] = make()
+                    with _collector_paused():
+                        entry = self._entries[key] = make()
                     self.made += 1
                     if len(self._entries) > self._limit:
                         self._entries.popitem(last=False)
         return entry
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes so many objects that looking for cycles among them takes a fifth of its time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
