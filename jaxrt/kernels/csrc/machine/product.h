@@ -32,7 +32,8 @@ JAXRT_INLINE void tile(const Product& p, int64_t row, int64_t column, int64_t co
     for (int64_t i = 0; i < p.depth; ++i, x += p.x.depth, y += p.y.depth) {
       JAXRT_UNROLL for (int r = 0; r < kHeight; ++r) {
         JAXRT_UNROLL for (int v = 0; v < kWidth; ++v) {
-          const Vec left = kForm == kDepthwise ? load(x + r * p.x.row + v * kLanes, count) : splat(x[r * p.x.row]);
+          const Vec left =
+              kForm == kDepthwise ? load(x + r * p.x.row + v * kLanes, count) : splat(x[r * p.x.row]);
           sums[r][v] += left * load(y + (kForm == kMatrix ? 0 : r * p.y.row) + v * kLanes, count);
         }
       }
