@@ -44,10 +44,10 @@ def save(path: Any, encoded: manifest.Encoded) -> None:
             swap.close()
             return ""
 
-        new = absolute(_on_first_process(begin))
+        new = absolute(on_first_process(begin))
         with orbax_call():
             orbax_api().save(new, encoded.tree, custom_metadata=encoded.custom_metadata)
-        _on_first_process(commit)
+        on_first_process(commit)
 
 
 def _check_replaceable(path: Any) -> None:
@@ -80,7 +80,7 @@ def _own_files(item: Any) -> set[str]:
     return names | found if (item / "_METADATA").exists() else set()
 
 
-def _on_first_process(action: Callable[[], str]) -> str:
+def on_first_process(action: Callable[[], str]) -> str:
     """Runs `action` on one process, and gives its result or its error to them all."""
     import jax
 

@@ -2,51 +2,79 @@
 
 import contextlib
 import fcntl
+import itertools
+import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from typing import IO, Any
 
 from jaxrt.errors import CheckpointError
-from jaxrt.formats.atomic import COMMITTED, current, sync_tree
+from jaxrt.formats import orbax
+from jaxrt.formats.atomic import COMMITTED, current, replacing_file, sync_tree
 from jaxrt.formats.limits import blame
-from jaxrt.formats.orbax import RUN_WEIGHTS, read_manifest
+from jaxrt.formats.notes import check_version
+from jaxrt.formats.orbax_item import read_json
 from jaxrt.formats.orbax_library import orbax_api, orbax_call
+from jaxrt.formats.orbax_writer import on_first_process
 from jaxrt.formats.paths import PathLike, absolute, is_remote
 from jaxrt.formats.state import SavedState, encode_state, write_state
 
-_LOCK, _DELETED, _ABANDONED = ".lock", ".deleted", ".abandoned"
+VERSION = 1
+_RECORD, _LOCK, _DELETED = "run.json", ".lock", ".deleted"
+_STEP = re.compile(r"0|[1-9][0-9]*")
+_DEBRIS = re.compile(rf"[0-9]+\.orbax-checkpoint-tmp.*|{re.escape(_DELETED)}")
 
 
 class Run:
-    """Reads and writes a run's folder. Under `jax.distributed`, every process makes the same calls."""
+    """Reads and writes a run's folder. Under `jax.distributed`, every process claims and writes together."""
 
     def __init__(self, folder: PathLike, *, primary: bool) -> None:
-        self.folder, self._primary = absolute(folder), primary
         self._lock: IO[bytes] | None = None
+        self.folder, self._primary = absolute(folder), primary
+        self._claimed = False
         self._checkpointer: Any = None
-
-    def steps(self) -> list[int]:
-        """The steps that were written to their end, oldest first. One may have been damaged since."""
-        with blame(self.folder):
-            entries = self.folder.iterdir() if self.folder.exists() else ()
-            return sorted(int(entry.name) for entry in entries if entry.name.isdecimal() and _is_whole(entry))
 
     def path(self, step: int) -> Any:
         return self.folder / str(step)
 
+    def steps(self) -> list[int]:
+        """The steps that were written to their end, oldest first. One may have been damaged since."""
+        # The record tells a step that has lost its files from one that never had them.
+        recorded = self._recorded()
+        return [step for step in self._numbered() if step in recorded or self._is_committed(step)]
+
     def fields(self, step: int) -> dict[str, Any]:
         """The manifest of a step."""
         with blame(self.path(step)):
-            if (fields := read_manifest(self.path(step))) is None or fields["kind"] != "session":
+            if (fields := orbax.read_manifest(self.path(step))) is None or fields["kind"] != "session":
                 raise CheckpointError("it is damaged, or is not a step that jaxrt saved.")
+            if fields["turns"] != step:
+                raise CheckpointError(f"it holds step {fields['turns']}, and so was renamed or copied.")
             return fields
+
+    def check_new(self) -> None:
+        """For a folder without steps: raises unless nothing says that it should have some."""
+        if lost := self._recorded() or ([] if is_remote(self.folder) else self._numbered()):
+            raise CheckpointError(
+                f"{self.folder} has no whole step: step {max(lost)} is missing or incomplete. Put it back, "
+                "or, to start again from zero, remove the folder or use another."
+            )
+        with blame(self.folder):
+            if self.folder.exists() and (orbax.is_checkpoint(self.folder) or orbax.newest_step(self.folder)):
+                raise CheckpointError(
+                    "it holds a checkpoint, but not a run that Checkpoints wrote. Read it with plan.restore "
+                    "or jaxrt.load, and give the run a folder of its own."
+                )
 
     def lock(self) -> bool:
         """Tries to become the only writer. The system lets go of the lock when the process dies."""
         if self._lock or not self._primary or is_remote(self.folder):
             return True
         with blame(self.folder, "write"):
+            if self.folder.is_file():
+                raise CheckpointError("a file is there, and a run is a folder. Choose another path.")
             self.folder.mkdir(parents=True, exist_ok=True)
             file = open(self.folder / _LOCK, "ab")  # noqa: SIM115
         try:
@@ -59,75 +87,135 @@ class Run:
         self._lock = file
         return True
 
+    def claim(self) -> None:
+        """Becomes the only writer, or raises."""
+        if not self._claimed and on_first_process(lambda: "" if self.lock() else "taken"):
+            raise CheckpointError(
+                f"another trainer is using {self.folder}. Stop that one, or close its Checkpoints, "
+                "or use another folder."
+            )
+        self._claimed = True
+        orbax_api()  # Imported now, it stalls no save, and no save has to import it as Python exits.
+
     def write_weights(self, weights: Mapping[str, Any], digest: str) -> None:
         """Writes the shared weights, unless they are there."""
-        path = self.folder / RUN_WEIGHTS
-        with contextlib.suppress(CheckpointError, OSError, ValueError):
-            if current(path).exists() and (read_manifest(current(path)) or {}).get("digest") == digest:
-                return
-        write_state(path, SavedState(weights=dict(weights), digest=digest))
+        path = self.folder / orbax.RUN_WEIGHTS
+        with blame(path, "write"):
+            fields = None
+            with contextlib.suppress(CheckpointError):  # Damaged weights are written again.
+                if (current(path) / orbax.STEP_METADATA).exists():
+                    fields = orbax.read_manifest(current(path)) or {"kind": "foreign"}
+            if fields and fields["kind"] != "session":
+                raise CheckpointError("another checkpoint is there, and would be lost. Move it.")
+        if not fields or fields["digest"] != digest:
+            write_state(path, SavedState(weights=dict(weights), digest=digest))
 
-    def start(self, saved: SavedState) -> None:
-        """Starts to write a step. `finish` waits for it."""
-        if saved.turns in self.steps():
-            write_state(self.path(saved.turns), saved)  # Orbax would delete the old one first.
-            return
-        encoded = encode_state(saved)
-        with blame(self.path(saved.turns), "write"), orbax_call():
-            if self._checkpointer is None:
-                self._remove(self.path(saved.turns))
-                self._checkpointer = orbax_api().training.Checkpointer(
-                    self.folder, cleanup_tmp_directories=True, lightweight_initialize=True
+    def start(self, saved: SavedState, after: int | None) -> None:
+        """Starts to write a step, and sets aside the steps beyond `after`. `finish` waits for it."""
+        step = saved.turns
+        with blame(self.path(step), "write"):
+            if on_first_process(lambda: "exists" if self._make_room(step, after) else ""):
+                write_state(self.path(step), saved)  # Orbax would delete the old one first.
+                return
+            encoded = encode_state(saved)
+            with orbax_call():
+                # One for each save, as a checkpointer remembers steps that are gone, and its last failure.
+                training = orbax_api().training
+                everything = training.preservation_policies.PreserveAll()
+                checkpointer = training.Checkpointer(
+                    self.folder, preservation_policy=everything, lightweight_initialize=True
                 )
-            self._checkpointer.save_async(
-                saved.turns, encoded.tree, force=True, custom_metadata=encoded.custom_metadata
-            )
+                checkpointer.save_async(
+                    step, encoded.tree, force=True, custom_metadata=encoded.custom_metadata
+                )
+                self._checkpointer = checkpointer
 
     def finish(self, step: int, keep: int | None) -> None:
         """Waits until `step` is safely on disk, and only then removes the oldest beyond `keep`."""
+        checkpointer, self._checkpointer = self._checkpointer, None
         with blame(self.path(step), "write"):
             try:
-                with orbax_call():
-                    if self._checkpointer is not None:
-                        self._checkpointer.wait()
+                if checkpointer is not None:
+                    with orbax_call():
+                        checkpointer.close()
             except Exception:
-                self._checkpointer = None  # It would repeat this failure at every later call.
+                with contextlib.suppress(OSError):
+                    self._clear_debris()  # The disk may be full.
                 raise
-            if self._primary and not is_remote(self.folder):
+            if not self._primary:
+                return
+            if not is_remote(self.folder):
                 sync_tree(self.path(step))
-            for old in self.steps()[:-keep] if keep else ():
+            steps = self.steps()
+            self._record(kept := steps[-keep:] if keep else steps)
+            for old in steps[: -len(kept)]:
                 self._remove(self.path(old))
 
-    def abandon(self, step: int) -> None:
-        """Takes a step out of the run, and keeps its files under another name."""
-        with blame(self.path(step), "write"):
-            if self._primary:
-                names = (self.folder / f"{step}{_ABANDONED}{n or ''}" for n in range(1000))
-                self.path(step).rename(next(name for name in names if not name.exists()))
-
     def close(self) -> None:
-        checkpointer, lock, self._checkpointer, self._lock = self._checkpointer, self._lock, None, None
-        with lock or contextlib.nullcontext():
-            if checkpointer is not None:
-                checkpointer.close()
-
-    def __del__(self) -> None:
-        if lock := getattr(self, "_lock", None):
+        lock, self._lock, self._claimed = self._lock, None, False
+        if lock:
             lock.close()
+
+    __del__ = close
+
+    def _numbered(self) -> list[int]:
+        with blame(self.folder):
+            entries = self.folder.iterdir() if self.folder.exists() else ()
+            return sorted(int(e.name) for e in entries if _STEP.fullmatch(e.name) and e.is_dir())
+
+    def _is_committed(self, step: int) -> bool:
+        with blame(self.path(step)):
+            return bool((self.path(step) / COMMITTED).exists())
+
+    def _recorded(self) -> set[int]:
+        with blame(self.folder):
+            if not (self.folder / _RECORD).exists():
+                return set()
+            try:
+                record = read_json(self.folder, _RECORD)
+                version, steps = record["version"], set(map(int, record["steps"]))
+            except (CheckpointError, KeyError, TypeError, ValueError):
+                return set()  # The steps speak for themselves, and the next save records them again.
+            check_version(version, VERSION, "the run")
+            return steps
+
+    def _record(self, steps: list[int]) -> None:
+        text = json.dumps({"version": VERSION, "steps": steps}).encode() + b"\n"
+        if is_remote(self.folder):
+            (self.folder / _RECORD).write_bytes(text)
+        else:
+            with replacing_file(self.folder / _RECORD) as file:
+                file.write(text)
+
+    def _make_room(self, step: int, after: int | None) -> bool:
+        """Returns whether `step` is still there, whole."""
+        self._clear_debris()
+        for later in reversed([n for n in self.steps() if after is not None and n > after]):
+            self._set_aside(later)
+        if step in self.steps():
+            return True
+        if self.path(step).exists():
+            self._set_aside(step)
+        return False
+
+    def _set_aside(self, step: int) -> None:
+        names = (self.folder / f"{step}.abandoned{n or ''}" for n in itertools.count())
+        self.path(step).rename(next(name for name in names if not name.exists()))
+
+    def _clear_debris(self) -> None:
+        """Removes what a failed save left. Orbax's own clean-up would take the user's folders in a bucket."""
+        if self._primary and not is_remote(self.folder) and self.folder.exists():
+            for entry in self.folder.iterdir():
+                if _DEBRIS.fullmatch(entry.name):
+                    shutil.rmtree(entry, ignore_errors=True)
 
     def _remove(self, step: Any) -> None:
         """Unlists the step first, so that a kill cannot leave half of it in the run."""
-        if not (self._primary and step.exists()):
-            return
         if is_remote(step):
             (step / COMMITTED).unlink(missing_ok=True)
             step.rmtree()
+        elif step.is_symlink():
+            step.unlink()
         else:
-            shutil.rmtree(self.folder / _DELETED, ignore_errors=True)
             os.rename(step, self.folder / _DELETED)
             shutil.rmtree(self.folder / _DELETED)
-
-
-def _is_whole(step: Any) -> bool:
-    # On a disk Orbax writes under another name and renames. In an object store it marks the end.
-    return bool((step / COMMITTED).exists() if is_remote(step) else step.is_dir() and any(step.iterdir()))
