@@ -27,8 +27,14 @@ def is_bound_linen(node: Any) -> bool:
 
 
 def is_train_state(node: Any) -> bool:
-    module = sys.modules.get("flax.training.train_state")
-    return module is not None and isinstance(node, module.TrainState)
+    modules = map(sys.modules.get, ("flax.training.train_state", "flax.nnx"))
+    return any(module is not None and isinstance(node, module.TrainState) for module in modules)
+
+
+def is_box(node: Any) -> bool:
+    """Whether `node` is one of Linen's boxes, which give an array the names of mesh axes."""
+    meta = sys.modules.get("flax.core.meta")
+    return meta is not None and isinstance(node, meta.Partitioned)
 
 
 def is_random(variable: Any) -> bool:
@@ -38,11 +44,14 @@ def is_random(variable: Any) -> bool:
 
 
 def declared_spec(variable: Any) -> Any:
-    """The `PartitionSpec` that an NNX variable declares, or `None`."""
-    from flax import nnx
+    """The `PartitionSpec` that an NNX variable or a Linen box declares, or `None`."""
+    from flax import linen, nnx
 
-    spec = nnx.get_partition_spec(variable).get_raw_value()
-    return spec or None
+    if isinstance(variable, linen.LogicallyPartitioned):
+        return linen.logical_to_mesh_axes(variable.names, variable.rules) or None
+    if is_box(variable):
+        return variable.get_partition_spec() or None
+    return nnx.get_partition_spec(variable).get_raw_value() or None
 
 
 def split_nnx(objects: Sequence[Any]) -> tuple[list[tuple[Path, Any, Any]], Callable[[list[Any]], Any]]:
@@ -114,3 +123,12 @@ def unbind_linen(module: Any) -> tuple[Any, dict[str, Any], Callable[[Any, Any],
         return unbound.bind(variables, rngs=keys, mutable=mutable)
 
     return unfreeze(variables), keys, rebind
+
+
+def linen_draws(module: Any) -> int:
+    """How many random keys a bound module and its children have handed out."""
+
+    def total(counters: dict[Any, Any]) -> int:
+        return sum(total(count) if isinstance(count, dict) else count for count in counters.values())
+
+    return total(module.scope.rng_counters)

@@ -21,8 +21,14 @@ class Record:
     sink: StateSink = field(default_factory=StateSink)
     variables: dict[str, Any] = field(default_factory=dict)
     """The `nnx.Variable` that holds a leaf, for the leaves that one holds."""
+    boxes: dict[str, Any] = field(default_factory=dict)
+    """The Linen `Partitioned` box that holds a leaf, for the leaves that one holds."""
     random: set[str] = field(default_factory=set)
     """The keys and counters of random streams."""
+    hooked: set[str] = field(default_factory=set)
+    """The tensors that a class's own `flatten_state` pushed."""
+    opaque: dict[str, Any] = field(default_factory=dict)
+    """What is neither an array nor a number, and so is no leaf."""
     linen_keys: set[str] = field(default_factory=set)
     """The random keys of bound Linen modules, which have no counter."""
 
@@ -65,7 +71,12 @@ def _has_hooks(node: Any) -> bool:
 
 
 def _is_node(node: Any) -> bool:
-    return _has_hooks(node) or flax_nodes.is_nnx(node) or flax_nodes.is_bound_linen(node)
+    return (
+        _has_hooks(node)
+        or flax_nodes.is_nnx(node)
+        or flax_nodes.is_bound_linen(node)
+        or flax_nodes.is_box(node)
+    )
 
 
 @dataclass(frozen=True)
@@ -96,13 +107,23 @@ class _Splitter:
         elif isinstance(node, Scalar):
             self.record.sink.push_scalar("", name, node)
         elif _has_hooks(node):
-            node.flatten_state(name, self.record.sink)
+            self.hook(name, node)
             return lambda source: _refill(copy.deepcopy(node), name, source)
         elif flax_nodes.is_bound_linen(node):
             return self.linen(name, node)
+        elif flax_nodes.is_box(node):
+            self.record.boxes[name] = node
+            shell, build = node.replace_boxed(None), self.forest([(name, node.value)])
+            return lambda source: shell.replace_boxed(build(source)[0])
         else:
+            self.record.opaque[name] = node
             return lambda source: node
         return lambda source: source.take(name)
+
+    def hook(self, name: str, node: Any) -> None:
+        sink, count = self.record.sink, len(self.record.sink.tensors)
+        node.flatten_state(name, sink)
+        self.record.hooked.update(leaf for leaf, _ in sink.tensors[count:])
 
     def linen(self, name: str, module: Any) -> Build:
         variables, keys, rebind = flax_nodes.unbind_linen(module)
@@ -121,7 +142,7 @@ class _Splitter:
 
         hooked = flax_nodes.outermost(objects, _has_hooks) if self.module_hooks else {}
         for path, node in hooked.items():
-            node.flatten_state(name_of(path), self.record.sink)
+            self.hook(name_of(path), node)
         parts, merge = flax_nodes.split_nnx(objects)
         builders = [
             _kept(value)

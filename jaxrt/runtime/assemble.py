@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxrt.errors import Error, InputError
 from jaxrt.optimize import Target
-from jaxrt.record import Record, flatten_state, flax_nodes, split
+from jaxrt.record import Record, flax_nodes, split
 from jaxrt.runtime import closures
 from jaxrt.runtime.binding import Binding
 from jaxrt.runtime.buckets import Buckets
 from jaxrt.runtime.engine import Engine
 from jaxrt.runtime.leaves import fitted
-from jaxrt.runtime.placement import Placement, mesh_of
+from jaxrt.runtime.placement import Placement, check_split, mesh_of
 from jaxrt.runtime.session import BaseSession
 from jaxrt.runtime.state import FrozenSimpleState
 from jaxrt.runtime.tracer import Tracer
@@ -49,6 +49,8 @@ def assemble(
     arrays.update((name, _placed(name, leaf, record, placement)) for name, leaf in tracer.closed.items())
     weights = {name: array for name, array in arrays.items() if name not in tracer.state}
     tensors = {name: _settled(arrays[name], tracer.leaves[name]) for name in leaves if name in tracer.state}
+    if buckets:
+        placement.require_auto_axes("buckets=")
     padded = Buckets(tracer, buckets) if buckets else None
     return Engine(tracer, placement, target, Weights(weights, placement), tensors, padded)
 
@@ -83,8 +85,9 @@ def _named_values(source: Any) -> tuple[dict[str, Any], bool]:
     if isinstance(source, FrozenSimpleState):
         return {**(source.plan.weights if source.plan else {}), **source.tensors}, True
     if isinstance(source, Mapping):
-        sink = flatten_state(source if jax.tree.structure(source).num_nodes > 1 else dict(source))
-        return dict([*sink.tensors, *sink.scalars]), False
+        tree = source if jax.tree.structure(source).num_nodes > 1 else dict(source)
+        record, _ = split([("", tree)], module_hooks=False)
+        return {**record.opaque, **record.leaves}, False  # What is no array must be refused, not skipped.
     return split([("", source)], module_hooks=False)[0].leaves, True
 
 
@@ -108,11 +111,13 @@ def _placed(name: str, leaf: Any, record: Record, placement: Placement) -> jax.A
         fitted({name: leaf}, {name: jax.ShapeDtypeStruct(np.shape(leaf), dtype)}, "leaf")
     if isinstance(leaf, int | float):
         leaf = jnp.asarray(leaf)  # It stays weakly typed, as it is for the eager model.
-    variable = record.variables.get(name) if placement.mesh else None
-    declared = None if variable is None else flax_nodes.declared_spec(variable)
+    holder = record.variables.get(name, record.boxes.get(name)) if placement.mesh else None
+    declared = None if holder is None else flax_nodes.declared_spec(holder)
     try:
-        return placement.put(leaf, placement.sharding(getattr(leaf, "sharding", None), declared))
-    except (ValueError, TypeError) as error:
+        sharding = placement.sharding(getattr(leaf, "sharding", None), declared)
+        check_split(np.shape(leaf), sharding, "it")
+        return placement.put(leaf, sharding)
+    except (Error, ValueError, TypeError) as error:
         raise Error(f"cannot place {name!r} on the plan's devices: {error}") from error
 
 

@@ -93,15 +93,17 @@ def _owner(fn: Any) -> tuple[Any, Callable[..., Any]]:
     if type(fn) is functools.partial:
         owner, invoke = _owner(fn.func)
         first, keywords = fn.args, fn.keywords
-        return owner, lambda copy, *arguments: invoke(copy, *first, *arguments, **keywords)
+        return owner, lambda copy, *rest, **more: invoke(copy, *first, *rest, **{**keywords, **more})
     if inspect.ismethod(fn):
         return fn.__self__, fn.__func__
-    return fn, lambda copy, *arguments: copy(*arguments)
+    return fn, lambda copy, *arguments, **keywords: copy(*arguments, **keywords)
 
 
 def _check(owner: Any, fn: Any, bind: Mapping[str, Any]) -> None:
     if not callable(fn):
         raise Error(f"a plan needs a model or a function, and a {type(fn).__name__} cannot be called.")
+    while isinstance(fn, functools.partial):
+        fn = fn.func
     if flax_nodes.is_linen(owner) and owner.scope is None and getattr(fn, "__name__", "") != "apply":
         raise Error("this Linen module has no variables. Pass module.bind(variables) to the plan.")
     if not isinstance(bind, Mapping) or not all(isinstance(key, str) and key for key in bind):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxrt.graph import Graph, evaluate, trace
-from jaxrt.runtime.placement import Placement, is_key, to_host, wrap_key
+from jaxrt.runtime.placement import Placement, is_key, is_split, to_host, wrap_key
 
 SMALL = 16 * 1024
 """Up to this many bytes, copying a leaf in and out of a buffer costs less than passing it alone."""
@@ -44,7 +44,7 @@ class Layout:
         small, large = {}, []
         for name, leaf in leaves.items():
             data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-            if _nbytes(data) > SMALL or not leaf.sharding.is_fully_replicated:
+            if _nbytes(data) > SMALL or is_split(leaf.sharding):
                 large.append(name)
             else:
                 small[name] = data

@@ -1,7 +1,8 @@
 """Where a plan's arrays live: on one device, or over a mesh."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from jaxrt.errors import Error, InputError
 from jaxrt.tensor import Signature
+
+AUTO = "jax.sharding.Mesh(devices, names) has Auto axes, on which XLA works out the shardings."
+
+Shardings = tuple[NamedSharding | None, ...]
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,23 @@ class Placement:
     def platform(self) -> str:
         return str(next(iter(self.whole.device_set)).platform)
 
+    @property
+    def is_explicit(self) -> bool:
+        """Whether shardings are part of the types that a model is traced with."""
+        return self.mesh is not None and bool(self.mesh.explicit_axes)
+
     def sharding(self, own: Any, declared: PartitionSpec | None = None) -> Any:
         """Where something goes that has the sharding `own`, or else declares a partition."""
-        spec = own.spec if isinstance(own, NamedSharding) and any(own.spec) else declared
-        return self.whole if self.mesh is None or not spec else NamedSharding(self.mesh, spec)
+        spec = own.spec if is_split(own) else declared
+        if self.mesh is None or not any(spec or ()):
+            return self.whole
+        for axis in jax.tree.leaves(tuple(spec)):
+            if axis not in self.mesh.shape:
+                raise InputError(
+                    f"{spec} does not fit the mesh {dict(self.mesh.shape)}, which has no axis {axis!r}. "
+                    "Add that axis to the mesh; it may have size 1."
+                )
+        return NamedSharding(self.mesh, spec)
 
     def put(self, array: Any, sharding: Any = None) -> jax.Array:
         """`array` on the devices. A JAX array that is there already is shared; NumPy data is copied."""
@@ -62,31 +80,42 @@ class Placement:
     def struct(self, like: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding or self.whole)
 
+    def arriving(self, signature: Signature, arrays: Sequence[Any]) -> Shardings:
+        """The sharding of each input that is split though its spec is not; `()` if there is none such."""
+        found = tuple(
+            self.sharding(x.sharding)
+            if is_split(getattr(x, "sharding", None)) and not is_split(spec.sharding)
+            else None
+            for x, spec in zip(arrays, signature.specs, strict=True)
+        )
+        return found if any(found) else ()
+
     def inputs(
-        self, signature: Signature, sizes: Mapping[str, int], *, traced: bool = False
+        self, signature: Signature, sizes: Mapping[str, int], own: Shardings = (), *, traced: bool = False
     ) -> list[jax.ShapeDtypeStruct]:
         """The inputs at `sizes`, each with its sharding; if `traced`, only where that is part of a type."""
         structs = []
-        for spec, place in zip(signature.specs, signature.places, strict=True):
-            struct, sharding = spec.at(sizes), self.sharding(spec.sharding)
-            try:
-                sharding.shard_shape(struct.shape)
-            except ValueError:
-                raise InputError(
-                    f"{place} has shape {struct.shape}, which {sharding.spec} cannot split evenly over the "
-                    f"mesh {dict(sharding.mesh.shape)}. Pad it, or choose a size that divides."
-                ) from None
-            typed = self.mesh is not None and bool(self.mesh.explicit_axes)
-            structs.append(self.struct(struct, sharding) if typed or not traced else struct)
+        for spec, place, mine in itertools.zip_longest(signature.specs, signature.places, own):
+            struct, sharding = spec.at(sizes), mine or self.sharding(spec.sharding)
+            placed = self.is_explicit or not traced
+            if placed or not any(dim.symbols for dim in spec.dims):
+                check_split(struct.shape, sharding, place)
+            structs.append(self.struct(struct, sharding) if placed else struct)
         return structs
 
-    def constrain(self, array: Any, sharding: Any) -> Any:
-        """Inside a program, keeps a result on `sharding`."""
-        if self.mesh is None:
+    def typed(self, array: Any, like: Any) -> Any:
+        """Inside a program on Explicit axes, `array` with the sharding that the type `like` has."""
+        found = jax.typeof(array)
+        if not self.is_explicit or found.shape != like.shape or found.sharding.spec == like.sharding.spec:
             return array
-        if self.mesh.explicit_axes:
-            return jax.reshard(array, sharding)
-        return jax.lax.with_sharding_constraint(array, sharding)
+        return jax.reshard(array, NamedSharding(self.whole.mesh, like.sharding.spec))
+
+    def require_auto_axes(self, what: str, error: type[Error] = Error) -> None:
+        """For rewrites that add operations, whose results would each need a sharding in their type."""
+        if self.is_explicit:
+            raise error(
+                f"{what} needs a mesh whose axes are all Auto, and this one has Explicit axes. {AUTO}"
+            )
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """While it is open, a bare `PartitionSpec` in a traced model refers to this mesh."""
@@ -112,6 +141,22 @@ def find_device(device: Any) -> Any:
         raise Error(
             f"there is no device {device!r}; JAX has {found}. "
             "A GPU needs jaxrt's `cuda` extra, and a TPU its `tpu` extra."
+        ) from None
+
+
+def is_split(sharding: Any) -> bool:
+    """Whether a sharding names an axis of a mesh, be it of size 1."""
+    return isinstance(sharding, NamedSharding) and any(sharding.spec)
+
+
+def check_split(shape: tuple[int, ...], sharding: Any, what: str) -> None:
+    """Raises unless every device would get an equal part."""
+    try:
+        sharding.shard_shape(shape)
+    except (ValueError, AssertionError, IndexError):
+        raise InputError(
+            f"{what} has shape {shape}, which {sharding.spec} cannot split evenly over the mesh "
+            f"{dict(sharding.mesh.shape)}. Pad it, or choose a size that divides."
         ) from None
 
 

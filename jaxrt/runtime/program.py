@@ -51,18 +51,18 @@ class Program:
             def lane(*rest: Any) -> list[Any]:
                 state = dict(zip(names, rest, strict=False))
                 updates, outputs = evaluate(graph, values, state, rest[len(names) :])
-                changed = (placement.constrain(updates[n], layout.buffers[n].sharding) for n in written)
-                return [*changed, *outputs]
+                return [*(updates[name] for name in written), *outputs]
 
             results: list[Any] = (jax.vmap(lane) if target.lanes else lane)(*arguments[count:])
             return results
 
         inputs = map(placement.struct, graph.inputs, self.shardings)
         varying = [_with_lanes(struct, target.lanes) for struct in (*layout.buffers.values(), *inputs)]
+        kept = [layout.buffers[name].sharding for name in written]
         jitted = jax.jit(
             turn,
             donate_argnums=[count + index for index in self.donated],
-            out_shardings=None if placement.mesh else placement.whole,
+            out_shardings=[*kept, *[None] * len(graph.outputs)] if placement.mesh else placement.whole,
         )
         with placement.scope():
             self.executable = jitted.trace(*weight_layout.buffers.values(), *varying).lower().compile()

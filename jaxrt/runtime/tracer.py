@@ -12,9 +12,9 @@ from jaxrt.graph import struct, trace
 from jaxrt.graph.forwarding import written
 from jaxrt.runtime.binding import Binding
 from jaxrt.runtime.cache import Cache
-from jaxrt.runtime.closures import closed_over, lift
+from jaxrt.runtime.closures import Closure
 from jaxrt.runtime.model import Trace
-from jaxrt.runtime.placement import Placement
+from jaxrt.runtime.placement import AUTO, Placement, Shardings
 from jaxrt.tensor import Signature, format_sizes
 
 # Sizes to try when none are given: for the first symbol, which is often a batch, and for the others.
@@ -39,20 +39,27 @@ class Tracer:
         self._binding, self._placement = binding, placement
         self._traces: Cache[Trace] = Cache(4)
         self.leaves = {name: struct(leaf) for name, leaf in leaves.items()}
-        self.example, first = self._first_trace(sizes)
+        self._closure = Closure(fn)
+        with self._closure.unchanged():
+            self.example, first = self._first_trace(sizes)
+        self._closure.settle(first.graph)
+        self.closed = self._closure.arrays
         self.state = written(first.graph) | binding.carried | binding.random
         if weak := [name for name in self.state if self.leaves[name].weak_type]:
             # A Python number takes the dtype that the model gives it, as a carry does in lax.scan.
             for name in weak:
-                dtype = first.graph.updates.get(name, self.leaves[name]).dtype
-                self.leaves[name] = self.leaves[name].update(dtype=dtype, weak_type=False)
+                new = first.graph.updates.get(name, first.graph.state[name]).aval
+                self.leaves[name] = self.leaves[name].update(dtype=new.dtype, weak_type=new.weak_type)
             first = self._raw(self.example)
-        self.closed = closed_over(fn, first.graph)
         self._traces.get(tuple(self.example.values()), lambda: self._named(first, self.example))
 
     def trace(self, sizes: Mapping[str, int]) -> Trace:
         sizes = {symbol: sizes[symbol] for symbol in self.signature.symbols}
         return self._traces.get(tuple(sizes.values()), lambda: self._named(self._raw(sizes), sizes))
+
+    def trace_sharded(self, sizes: Mapping[str, int], own: Shardings) -> Trace:
+        """Like `trace`, for inputs whose types have other shardings than their specs."""
+        return self._named(self._raw(sizes, own), sizes)
 
     def extract(self, name: str | None, leaves: Mapping[str, Any]) -> Any:
         owner, *named = self._binding.objects({leaf: leaves[leaf] for leaf in self.leaves})
@@ -69,7 +76,7 @@ class Tracer:
         for sizes in self._guesses(given):
             try:
                 first = self._raw(sizes)
-                self._check_types(first, sizes)
+                self._check_types(first, sizes, settled=False)
                 return sizes, first
             except InputError as error:
                 failures.append(error)
@@ -89,7 +96,7 @@ class Tracer:
         )
         return (dict(zip(symbols, row, strict=True)) for row in dict.fromkeys(rows))
 
-    def _raw(self, sizes: Mapping[str, int]) -> Trace:
+    def _raw(self, sizes: Mapping[str, int], own: Shardings = ()) -> Trace:
         """A trace in which every leaf is state."""
         structures = []
 
@@ -97,9 +104,12 @@ class Tracer:
             updates, outputs = self._binding.call(leaves, self.signature.structure.unflatten(inputs))
             flat, structure = jax.tree.flatten(outputs)
             structures.append(structure)
-            return {name: _strong(new, leaves[name]) for name, new in updates.items()}, flat
+            return {name: settled(new, leaves[name]) for name, new in updates.items()}, flat
 
-        inputs = self._placement.inputs(self.signature, sizes, traced=True)
+        def settled(new: Any, old: Any) -> Any:
+            return self._placement.typed(_strong(new, old), jax.typeof(old))
+
+        inputs = self._placement.inputs(self.signature, sizes, own, traced=True)
         try:
             with self._placement.scope():
                 return Trace(trace(step, {}, self.leaves, inputs, flat=False), structures[0])
@@ -115,19 +125,19 @@ class Tracer:
                 f"the model writes {name!r}{_at(sizes)}, but not{_at(self.example)}, so the plan took it "
                 "for a weight. Pass sizes= at which the model writes all of its state."
             )
-        self._check_types(raw, sizes)
+        self._check_types(raw, sizes, settled=True)
         graph = replace(
             graph,
             weights={name: value for name, value in graph.state.items() if name not in self.state},
             state={name: value for name, value in graph.state.items() if name in self.state},
             updates={name: value for name, value in graph.updates.items() if name in writes},
         )
-        return Trace(lift(graph, self.closed), raw.structure)
+        return Trace(self._closure.lift(graph), raw.structure)
 
-    def _check_types(self, raw: Trace, sizes: Mapping[str, int]) -> None:
+    def _check_types(self, raw: Trace, sizes: Mapping[str, int], *, settled: bool) -> None:
         for name, new in raw.graph.updates.items():
             old = raw.graph.state[name]
-            if old.shape != new.shape or (old.dtype != new.dtype and not old.aval.weak_type):
+            if old.shape != new.shape or (old.dtype != new.dtype and (settled or not old.aval.weak_type)):
                 raise InputError(
                     f"the model turns {name!r} from {old} into {new}{_at(sizes)}. State must keep its "
                     "shape and dtype: start it as it will stay, or cast it back."
@@ -136,7 +146,8 @@ class Tracer:
 
 def _strong(new: Any, old: Any) -> Any:
     """A number that was written over an array, in the array's dtype."""
-    if jax.typeof(new).weak_type and jnp.result_type(new, old) == old.dtype:
+    found = jax.typeof(new)
+    if found.weak_type and found != jax.typeof(old) and jnp.result_type(new, old) == old.dtype:
         return jnp.asarray(new, old.dtype)
     return new
 
@@ -147,6 +158,8 @@ def _at(sizes: Mapping[str, int]) -> str:
 
 def _explain(error: Exception) -> str:
     text = f"{type(error).__name__}: {error}"
-    if type(error).__name__ == "TraceContextError":
+    if type(error).__name__ in ("TraceContextError", "JaxTransformError"):
         return f'{text}\nIt writes a module that it closes over. Pass that one as bind={{"model": model}}.'
+    if type(error).__name__ == "ShardingTypeError":
+        return f"{text}\nThe mesh has Explicit axes. {AUTO}"
     return text

@@ -14,8 +14,10 @@ from jaxrt.runtime.model import Trace
 from jaxrt.runtime.moment import ALL, EMPTY, Moment
 from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.padded import Padding
+from jaxrt.runtime.placement import Shardings
 from jaxrt.runtime.program import Runnable
 from jaxrt.runtime.state import FrozenSimpleState, SessionState, counter
+from jaxrt.runtime.tracer import Tracer
 from jaxrt.tensor import Shapes
 
 _MANY_SIZES = 10
@@ -38,12 +40,14 @@ class Turns:
         self.engine, self.signature = engine, engine.model.signature
         self.layout = Layout(engine.structs, engine.placement)
         self._calls: Cache[Call] = Cache(_BUCKETED_SHAPES if engine.buckets else PROGRAMS)
+        self._follows_inputs = engine.placement.mesh is not None and not engine.buckets
         self._seen: dict[str, set[int]] = {symbol: set() for symbol in self.signature.symbols}
 
     def run(self, moment: Moment, inputs: Sequence[Any]) -> tuple[Moment, Any]:
         """One turn."""
         arrays, shapes = self.signature.accept(inputs)
-        run, sizes, structure, padding = self._calls.find((shapes, None)) or self.call(shapes)
+        own = self.engine.placement.arriving(self.signature, arrays) if self._follows_inputs else ()
+        run, sizes, structure, padding = self._calls.find((shapes, None, own)) or self.call(shapes, None, own)
         if padding:
             arrays = padding.pad(arrays)
         buffers, shared, outputs = run(moment.buffers, arrays, moment.shared)
@@ -51,22 +55,22 @@ class Turns:
             outputs = padding.crop(outputs)
         return Moment(self.layout, buffers, shared, moment.turns + 1, sizes), structure.unflatten(outputs)
 
-    def call(self, shapes: Shapes, lanes: int | None = None) -> Call:
-        """Solves the symbols and compiles, once for each set of shapes."""
+    def call(self, shapes: Shapes, lanes: int | None = None, own: Shardings = ()) -> Call:
+        """Solves the symbols and compiles, once for each set of shapes and `own` shardings."""
 
         def make() -> Call:
             sizes, engine = self.signature.solve(shapes), self.engine
             padding = engine.buckets.find(sizes) if engine.buckets else None
             compiled = self.signature.solve(tuple(padding.shapes)) if padding else sizes
-            shardings = [struct.sharding for struct in engine.placement.inputs(self.signature, compiled)]
+            shardings = [struct.sharding for struct in engine.placement.inputs(self.signature, compiled, own)]
             self._notice(compiled)
-            build = (lambda: padding.program.trace) if padding else (lambda: self._source(sizes))
+            build = (lambda: padding.program.trace) if padding else (lambda: self._source(sizes, own))
             run = engine.runnable(
-                padding.program if padding else shapes, build, shardings, self.layout, lanes
+                padding.program if padding else (shapes, own), build, shardings, self.layout, lanes
             )
             return Call(run, sizes, run.program.structure, padding)
 
-        return self._calls.get((shapes, lanes), make)
+        return self._calls.get((shapes, lanes, own), make)
 
     def _notice(self, sizes: Mapping[str, int]) -> None:
         """Warns, once, when a symbol without buckets keeps taking new sizes."""
@@ -82,8 +86,12 @@ class Turns:
                 )
                 return
 
-    def _source(self, sizes: Mapping[str, int]) -> Trace:
-        trace = self.engine.model.trace(sizes)
+    def _source(self, sizes: Mapping[str, int], own: Shardings) -> Trace:
+        model = self.engine.model
+        if own and self.engine.placement.is_explicit and isinstance(model, Tracer):
+            trace = model.trace_sharded(sizes, own)
+        else:
+            trace = model.trace(sizes)
         return Trace(inline(trace.graph), trace.structure)
 
     @functools.cached_property

@@ -22,6 +22,8 @@ class Walk:
             turns.signature.structure.unflatten(open_inputs(moment, count))
         )
         self._sizes = turns.signature.solve(shapes)
+        structs = engine.placement.inputs(turns.signature, self._sizes)
+        arrays = [engine.placement.put(x, struct.sharding) for x, struct in zip(arrays, structs, strict=True)]
         trace = engine.model.trace(self._sizes)
         self.graph, self._structure = prune(inline(trace.graph)), trace.structure
         self._liveness = Liveness(self.graph)
