@@ -144,10 +144,12 @@ class Builder:
                 "or add a rule with jaxrt.experimental.pulse_rule."
             )
         results = RULES[operation.kind](site, *inputs)
+        gaps = [x.gap for x in inputs if x.gap]
+        if results is None and gaps:
+            raise gaps[0].refusal
         results = [results] if isinstance(results, Signal | Refusal) else list(results)
         if tails and operation.kind not in _TAKES_TAILS:
             raise tails[0].refusal
-        gaps = [x.gap for x in inputs if x.gap]
         if not gaps:
             return results
         gap = max(gaps, key=lambda gap: gap.frames)

@@ -18,6 +18,8 @@ from jaxrt.pulse.signal import Refusal, place
 from jaxrt.pulse.traces import Difference, Reference, Rejection, Traces
 
 _COMMON_PULSES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 32, 64, 80, 128, 160, 256, 320, 480, 512, 1024)
+_LARGE = 2000
+"""The number of operations above which a graph is large."""
 
 
 def pulse(
@@ -182,10 +184,11 @@ def _check_longer(model: PulsedModel, reference: Reference, builder: Builder) ->
 
 def _check_shorter(model: PulsedModel, reference: Reference, shortest: int) -> None:
     """Finds a branch such as `if T < 20`, and the length from which no stream needs a trace to end."""
-    doubling = (2**power for power in range(2, reference.pulses.bit_length()))
-    counts = {
-        count for count in (shortest, shortest + 1, *doubling) if shortest <= count < reference.pulses - 2
-    }
+    # Each length costs a trace, so a large model is checked at fewer.
+    large = len(reference.family.graph.operations) > _LARGE
+    doubling = (2**power for power in range(4 if large else 2, reference.pulses.bit_length(), 1 + large))
+    counts = {shortest, *([] if large else [shortest + 1]), *doubling}
+    counts = {count for count in counts if shortest <= count < reference.pulses - 2}
     regular, unbroken = reference.pulses - 2, True
     model.regular_from(regular * reference.size)
     for pulses in sorted(counts, reverse=True):

@@ -101,6 +101,7 @@ class Prover:
         """Whether to compute a signal. Where its bound is as good, that saves compiling it."""
         kind = signal.operation.kind if signal.operation else None
         loose = signal.bound is None or kind in ("slice", "dynamic_slice", "gather", "unstack")
+        loose |= signal.learned and self.trust >= Trust.WEIGHTS
         return loose and self.data(signal) is not None
 
     def _derive(self, signal: Signal, windows: Windows, inputs: list[Bound]) -> Bound:

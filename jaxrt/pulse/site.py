@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxrt.graph import Operation, Value, bind
 from jaxrt.pulse import bounds
+from jaxrt.pulse.prover import Trust
 from jaxrt.pulse.signal import Clock, Extent, Refusal, Signal, Windows, settled
 from jaxrt.pulse.transfers import transfer
 
@@ -193,13 +194,15 @@ class Site:
         known = transfer(self.operation)
         if known is not None:
             return lambda prover, windows, *given: known(*given)
-        if all(len(x.clocks) < 2 for x in inputs) or not any(x.live or x.learned for x in inputs):
+        if all(len(x.clocks) < 2 for x in inputs):
             return None
-        # An input may hold a mask's huge values, and then the result is not moderate.
-        linear = self.operation.kind == "dot_general"
+        product = self.operation.kind == "dot_general"
 
         def bound(prover: Any, windows: Windows, *given: bounds.Bound) -> bounds.Bound:
-            zero = linear and any(x.is_exactly(0) for x in given)
-            return bounds.ZERO if zero else bounds.ANYTHING
+            if product and any(x.is_exactly(0) for x in given):
+                return bounds.ZERO
+            # A product with weights is a score like any other. Anything else may pass a mask's values on.
+            scores = product and prover.trust >= Trust.SCORES and not all(x.clocks for x in inputs)
+            return bounds.between(-bounds.MODERATE, bounds.MODERATE) if scores else bounds.ANYTHING
 
         return bound

@@ -42,6 +42,8 @@ _TRANSFERS: dict[str, Callable[..., Bound]] = {
     "exp": bounds.rising(bounds.exp),
     "exp2": bounds.rising(lambda x: bounds.exp(x * math.log(2))),
     "log": bounds.rising(lambda x: math.log(x) if x > 0 else -INF),
+    "log1p": bounds.rising(lambda x: math.log1p(x) if x > -1 else -INF),
+    "erf": bounds.rising(math.erf),
     "tanh": bounds.rising(math.tanh),
     "logistic": bounds.rising(lambda x: 1 / (1 + bounds.exp(-x))),
     "sqrt": bounds.rising(lambda x: math.sqrt(max(x, 0))),

@@ -329,6 +329,19 @@ def patches_that_see_their_whole_frame(x):
     return attend(tokens, (frame[:, None] >= frame[None])[None])
 
 
+@model(capacity=32)
+def relative_bias_by_one_hot(x):
+    i, j = positions(x)
+    bias = jax.nn.one_hot(jnp.clip(i - j, 0, 4), 5) @ weight(5)
+    return jax.nn.softmax(scores(x) + (bias + jnp.where(j <= i, 0, -1e10))[None]) @ x
+
+
+@model("f32[2,T,4]", MASK, capacity=32)
+def positions_counted_from_the_padding_mask(x, real):
+    turns = jnp.cos(jnp.arange(x.shape[1]))[jnp.maximum(jnp.cumsum(real, 1) - 1, 0)]
+    return attend(x * turns[..., None], causal(x) & real[:, None])
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_streams_exactly(name):
     check_streams(MODELS[name])

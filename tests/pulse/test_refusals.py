@@ -46,6 +46,7 @@ REFUSED = {
     "roll": (lambda x: jnp.roll(x, 1, 1), "last frames"),
     "roll half hidden": (lambda x: jnp.roll(x, 2, 1).at[:, 0].set(0), "last frames"),
     "roll hidden in a channel": (lambda x: jnp.roll(x, 1, 1).at[:, 0, :2].set(0), "last frames"),
+    "roll written into a channel": (lambda x: x.at[..., :2].set(jnp.roll(x[..., :2], 1, 1)), "last frames"),
     "roll added to": (lambda x: jnp.roll(x, 1, 1).at[:, 0].add(1), "last frames"),
     "roll hidden after a sum": (lambda x: jnp.roll(x, 1, 1).cumsum(1).at[:, 0].set(0), "last frames"),
     "index that wraps": (lambda x: x[:, jnp.arange(x.shape[1]) - 1], "computed from T"),

@@ -248,6 +248,13 @@ def shifted_by_a_matrix(x):
     return jnp.einsum("ts,bsc->btc", jnp.eye(x.shape[1], k=-2), x)
 
 
+@model(delay=1)
+def ends_picked_by_index(x):
+    t = jnp.arange(x.shape[1])
+    last = lax.dynamic_slice_in_dim(x, x.shape[1] - 1, 1, 1) + x[:, [-1]]
+    return jnp.concatenate([x[:, 1:], last], 1) + x[:, jnp.where(t >= 2, t - 2, 0)] + x[:, [0]]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_streams_exactly(name):
     check_streams(MODELS[name])

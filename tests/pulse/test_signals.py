@@ -266,6 +266,12 @@ def solved_in_each_frame(x):
     return jnp.linalg.solve(jnp.eye(2)[None, None] * 5 + x.reshape(2, -1, 2, 2), x[..., :2, None])
 
 
+@model(delay=2)
+def a_filter_for_each_channel_under_two_vmaps(x):
+    channels = jax.vmap(lambda row, taps: jnp.convolve(row, taps, "same"), (1, 0), 1)
+    return jax.vmap(channels, (0, None))(x, weight(4, 5))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_streams_exactly(name):
     check_streams(MODELS[name])

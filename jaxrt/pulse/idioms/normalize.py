@@ -105,6 +105,16 @@ def _tile(operation: Operation, producers: Producers) -> Rewrite:
     return splice(tile, *operation.inputs, origin=operation.origin)
 
 
+def _reshape(operation: Operation, producers: Producers) -> Rewrite:
+    """Under vmap, a reshape may transpose first."""
+    order, shape = operation.params["dimensions"], operation.outputs[0].shape
+    if order is None:
+        return None
+    return splice(
+        lambda x: lax.transpose(x, order).reshape(shape), *operation.inputs, origin=operation.origin
+    )
+
+
 def _solve(operation: Operation, producers: Producers) -> Rewrite:
     """Keeps the function that solves, and drops those that only its derivatives need."""
     counts = operation.params["const_lengths"]
@@ -118,6 +128,7 @@ _REWRITES: dict[str, Callable[[Operation, Producers], Rewrite]] = {
     "split": _split,
     "concatenate": _concatenate,
     "tile": _tile,
+    "reshape": _reshape,
     "slice": lambda *arguments: without_sinks(*arguments) or unskewed(*arguments),
     "custom_linear_solve": _solve,
 }

@@ -8,11 +8,14 @@ from jax.lax import GatherScatterMode
 
 from jaxrt.pulse import bounds
 from jaxrt.pulse.band import Band, largest, pulse_of
+from jaxrt.pulse.constants import Length
 from jaxrt.pulse.rules.indices import columns, counted, own_rows, with_column, zeroed
-from jaxrt.pulse.rules.slices import edge, windowed
+from jaxrt.pulse.rules.slices import edge, from_end, windowed
 from jaxrt.pulse.signal import Known, Refusal, Signal, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
 from jaxrt.pulse.step import Step
+
+_SETTLING = 2**12
 
 
 @pulse_rule("gather")
@@ -48,6 +51,9 @@ def _gather(site: Site, x: Known, indices: Known) -> Signal | None:
             axes=lambda index, axis: rows[axis if index else along],
             compute=lambda shape, array, places: site.bind(array, counted(places, own, along)),
         )[0]
+    if isinstance(indices, Length) and len(x.clocks) == 1 and list(indexed) == [x.clock.axis]:
+        last = from_end(site, x, x.clock.axis, indices, sizes[x.clock.axis])
+        return last and site.per_frame(last, zeroed(site, parts, 0))[0].but(tails=last.tails)
     if isinstance(indices, Refusal):
         return None
     for axis in x.axes:
@@ -89,6 +95,11 @@ def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column
     ready = largest(arrived, pace.ready)
     readers, _ = pulse_of(pace.rate, ready or 0)
     low, high = picked(readers)
+    if not math.isfinite(low):
+        # `where(i >= 2, i - 2, 0)` keeps pace after a few pulses, and until then is no lower than frame 0.
+        settles = largest(lambda k: math.isfinite(picked(readers.shifted(-k * pace.rate))[0]), 0, _SETTLING)
+        if settles is not None:
+            low = min(picked(readers.shifted(-settles * pace.rate))[0], 0) + settles * source.rate
     if ready is None or not (math.isfinite(low) or site.builder.capacity):
         raise site.refuse(
             f"the frames that it picks along {site.time} are not provably near the frame that it makes. "

@@ -82,7 +82,7 @@ def _unstack(site: Site, x: Signal) -> list[Signal]:
 @pulse_rule("reshape")
 def _reshape(site: Site, x: Signal) -> Signal:
     before, after, axes = site.operation.inputs[0].shape, site.output.shape, list(site.rates())
-    if len(axes) != len(x.clocks) or site.params["dimensions"] is not None:
+    if len(axes) != len(x.clocks):
         raise _scrambles(site)
     if _blocks(before, x.axes) == _blocks(after, tuple(axes)):
         return _moved(

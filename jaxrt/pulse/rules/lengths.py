@@ -34,7 +34,13 @@ def _select(site: Site, which: Known, *cases: Known) -> Known | list[Signal] | N
             continue
         if isinstance(x, Refusal):
             start = _settles(site, which, 1 - index)
-            return None if start is None else other.but(gap=Gap(start, x.blame(site.operation)))
+            if start is None:
+                return None
+            # One at a time, the first frames may turn out not to take the refused case either.
+            firsts = (site.builder.prover.bound(which, (Window(0, i, i + 1),)) for i in range(start))
+            if all(first.is_exactly(1 - index) for first in firsts):
+                return other
+            return other.but(gap=Gap(start, x.blame(site.operation)))
         if x.gap and _is_at_first(site, which, x.gap, 1 - index):
             return site.per_frame(which, *(case.but(gap=None) if case is x else other for case in cases))
     return None

@@ -61,6 +61,14 @@ def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
         so_far = prover.bound(x, (windows[0]._replace(start=-(2**31)),))
         return bounds.maximum(own, so_far)
 
+    def counted(prover: Any, windows: Windows, _: bounds.Bound) -> bounds.Bound:
+        """A count of frames, such as the real ones of a padded sequence, is at most their number."""
+        each, (rate, _start, stop) = prover.bound(x), windows[0]
+        counts = each.least >= 0 and each.most <= 1
+        return bounds.moving(rate, -bounds.INF, stop, 0) if counts else bounds.of_dtype(x.dtype)
+
+    if kind == "cumsum" and jnp.issubdtype(x.dtype, jnp.integer):
+        return result.but(bound=counted)
     return result.but(bound=highest) if kind == "cummax" else result
 
 

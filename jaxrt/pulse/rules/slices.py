@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from jax import lax
 
-from jaxrt.pulse.signal import Clock, Gap, Refusal, Signal, Tail, Window, Windows
+from jaxrt.pulse.constants import Length, fixed
+from jaxrt.pulse.signal import Clock, Gap, Known, Refusal, Signal, Tail, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule, rescue_rule
 from jaxrt.pulse.step import Step
 from jaxrt.pulse.tables import table
@@ -79,6 +81,20 @@ def edge(site: Site, x: Signal, axis: int, start: int, stop: int, *, at_end: boo
     )
     spare = site.operation.inputs[0].shape[axis] - stop
     return last_frames(x, stop - start, Tail(x, site.extent(0, axis), spare, refusal))
+
+
+def from_end(site: Site, x: Signal, axis: int, start: Length, count: int) -> Signal | None:
+    """`count` frames from a start that is counted from the length, if they lie inside the sequence."""
+    end, extent = site.extent(0, axis), start.extent
+    spare = end.extra - extent.extra - int(start.shift) - count
+    if extent.rate != end.rate or spare < 0:
+        return None
+    apart = end.extra - extent.extra
+    site.builder.checks.append(
+        (site.operation, lambda twin: end.measure(twin) - extent.measure(twin) == apart)
+    )
+    stop = site.operation.inputs[0].shape[axis] - spare
+    return edge(site, x, axis, stop - count, stop, at_end=True)
 
 
 def _padding_at_end(site: Site, x: Signal, axis: int, start: int) -> Signal | None:
@@ -164,6 +180,19 @@ def windowed(site: Site, x: Signal, axis: int, least: float, most: float, extra:
 
     later = replace(clock, ready=clock.ready - int(most))
     return view(x, taps, lambda step, windows, array: array, clocks=retimed(x, later))
+
+
+@rescue_rule("dynamic_slice")
+def _last_frames(site: Site, x: Known, *starts: Known) -> Signal | None:
+    if isinstance(x, Refusal) or x.gap or len(x.clocks) != 1 or site.rates():
+        return None
+    axis, dtype = x.clock.axis, site.operation.inputs[1].dtype
+    start, zero = starts[axis], fixed(np.zeros((), dtype), dtype)
+    others = [y for y in (*starts[:axis], zero, *starts[axis + 1 :]) if isinstance(y, Signal) and not y.tails]
+    if not isinstance(start, Length) or len(others) < len(starts):
+        return None
+    last = from_end(site, x, axis, start, site.params["slice_sizes"][axis])
+    return last and site.per_frame(last, *others)[0].but(tails=last.tails)
 
 
 @pulse_rule("dynamic_slice")
