@@ -1,55 +1,111 @@
 """Finds the arrays that a function closes over, so that they become weights and not constants."""
 
+import contextlib
 import functools
+import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrt.errors import Error
 from jaxrt.graph import Graph, Value, substitute
+from jaxrt.graph.trace import body
 from jaxrt.record import flax_nodes, join
 
 PREFIX = "closure"
 _LIBRARIES = frozenset({"jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}) - {"__main__"}
 # An array that the search gives up on stays a constant of each program, which is only slower.
 _MOST_OBJECTS = 200_000
+_ARRAYS = (jax.Array, np.ndarray)
+_ATOMS = (types.ModuleType, types.NoneType, str, bytes, int, float)
 
 
-def constants(graph: Graph) -> list[Value]:
+class Closure:
+    """What a function closes over."""
+
+    def __init__(self, fn: Any) -> None:
+        self._fn = fn
+        self._names: dict[str, str] = {}
+        self.arrays: dict[str, Any] = {}
+        """The arrays that become weights, by a name such as `closure.table`."""
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises if the block writes a closed-over array or draws from a closed-over Linen module."""
+        nodes = list(_reachable(self._fn))
+        before = _arrays(nodes)
+        holders = (x if isinstance(x, dict) else getattr(x, "__dict__", None) for _, x in nodes)
+        contents = [(holder, dict(holder)) for holder in holders if isinstance(holder, dict)]
+        draws = [(name, x, flax_nodes.linen_draws(x)) for name, x in nodes if flax_nodes.is_bound_linen(x)]
+        yield
+        changed = [f"draws from {name!r}" for name, x, count in draws if flax_nodes.linen_draws(x) != count]
+        for name, array in _arrays(_reachable(self._fn) if before else ()).items():
+            if isinstance(array, jax.core.Tracer) and before.get(name, array) is not array:
+                changed.append(f"writes {name!r}")
+        if changed:
+            for holder, old in contents:
+                holder.update((key, old[key]) for key in old if isinstance(holder.get(key), jax.core.Tracer))
+            raise Error(
+                f"the function {changed[0]}, which it closes over, and a compiled plan would do that only "
+                "once. Pass the object in bind=, or an array as carry=."
+            )
+
+    def settle(self, graph: Graph) -> None:
+        """Fills `arrays` from the first trace."""
+        left = _constants(graph)
+        found = _arrays(_reachable(self._fn) if left else ())
+        # A weight could not reach the copy that a jitted function keeps inside a loop or a branch.
+        sealed = list(_nested_constants(graph)) if found else []
+        for name, array in found.items():
+            others = [value for value in left if not _is(value, array)]
+            if len(others) < len(left) and not any(_is(value, array) for value in sealed):
+                self.arrays[name] = array
+            if not (left := others):
+                break
+        weights = {id(array): name for name, array in self.arrays.items()}
+        self._names = {name: weights[id(x)] for name, x in found.items() if id(x) in weights}
+        self._fn = self._fn if self.arrays else None
+
+    def lift(self, graph: Graph) -> Graph:
+        """Replaces each constant that is one of `arrays`, or has since taken its place, with a weight."""
+        now = _arrays(_reachable(self._fn))
+        arrays = [(weight, now[name]) for name, weight in self._names.items() if name in now]
+        arrays += self.arrays.items()
+        weights: dict[str, Value] = {}
+        replacements = {}
+        for value in _constants(graph):
+            if name := next((name for name, array in arrays if _is(value, array)), None):
+                first = self.arrays[name]
+                dtype = jax.dtypes.canonicalize_dtype(first.dtype, allow_extended_dtype=True)
+                if (value.shape, value.dtype) != (first.shape, dtype):
+                    raise Error(f"{name!r} has become {value} since the plan was made. Make a new plan.")
+                replacements[value] = weights.setdefault(name, Value(value.aval))
+        return substitute(replace(graph, weights={**graph.weights, **weights}), replacements)
+
+
+def _constants(graph: Graph) -> list[Value]:
     """The arrays that a trace captured, from a closure or because they were built while tracing."""
     used = (*(value for operation in graph.operations for value in operation.inputs), *graph.results)
+    if any(isinstance(value.constant, jax.Ref) for value in used if value.constant is not None):
+        raise Error(
+            "the model uses a jax.Ref, which every session would share with the caller. "
+            "Keep the array in an nnx.Variable, or pass it as carry=."
+        )
     return [v for v in dict.fromkeys(used) if isinstance(v.constant, jax.Array) or np.ndim(v.constant) > 0]
 
 
-def closed_over(fn: Any, graph: Graph) -> dict[str, Any]:
-    """The constants of `graph` that `fn` can reach by name, such as `closure.table`."""
-    found: dict[str, Any] = {}
-    if left := constants(graph):
-        for name, array in _reachable(fn):
-            others = [value for value in left if not _is(value, array)]
-            if len(others) < len(left):
-                taken = (f"{name}_{n}" if n else name for n in range(len(found) + 1))
-                found[next(free for free in taken if free not in found)] = array
-            if not (left := others):
-                break
-    return found
-
-
-def lift(graph: Graph, arrays: Mapping[str, Any]) -> Graph:
-    """Replaces each constant that is one of `arrays` with a weight of that name."""
-    weights: dict[str, Value] = {}
-    replacements = {}
-    for value in constants(graph) if arrays else ():
-        for name, array in arrays.items():
-            if _is(value, array):
-                replacements[value] = weights.setdefault(name, Value(value.aval))
-                break
-    return substitute(replace(graph, weights={**graph.weights, **weights}), replacements)
+def _nested_constants(graph: Graph) -> Iterator[Value]:
+    for operation in graph.operations:
+        for parameter in jax.tree.leaves(dict(operation.params)):
+            if hasattr(parameter, "eqns"):
+                inner = body(parameter)
+                yield from (*_constants(inner), *_nested_constants(inner))
 
 
 def _is(value: Value, array: Any) -> bool:
@@ -66,26 +122,37 @@ def _is(value: Value, array: Any) -> bool:
 
 
 def _reachable(fn: Any) -> Iterator[tuple[str, Any]]:
+    """What `fn` can reach, nearest first. Only an array comes more than once, under each of its names."""
     queue: deque[tuple[str, Any]] = deque([(PREFIX, fn)])
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         name, node = queue.popleft()
-        if id(node) in seen:
-            continue
-        seen[id(node)] = node
-        if isinstance(node, jax.Array | np.ndarray):
+        if isinstance(node, _ARRAYS):
             yield name, node
-        else:
-            queue.extend((join(name, key), child) for key, child in _children(node))
+        elif id(node) not in seen:
+            seen[id(node)] = node
+            yield name, node
+            children = itertools.islice(_children(node), _MOST_OBJECTS)
+            queue.extend((join(name, key), child) for key, child in children if not isinstance(child, _ATOMS))
+
+
+def _arrays(nodes: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for name, node in nodes:
+        if isinstance(node, _ARRAYS):
+            names = (f"{name}_{n}" if n else name for n in itertools.count())
+            arrays[next(free for free in names if free not in arrays)] = node
+    return arrays
 
 
 def _children(node: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(node, types.ModuleType | str | bytes):
-        return
+    if flax_nodes.is_bound_linen(node):
+        yield "", node.variables
     if flax_nodes.is_variable(node):
         yield "", node.get_raw_value()
-    elif isinstance(node, Mapping):
-        yield from ((key, child) for key, child in node.items() if isinstance(key, str | int))
+    elif isinstance(node, dict) or (isinstance(node, Mapping) and type(node).__module__.startswith("flax.")):
+        # Other mappings may read a file for each item.
+        yield from ((key, child) for key, child in list(node.items()) if isinstance(key, str | int))
     elif isinstance(node, list | tuple):
         yield from enumerate(node)
     elif isinstance(node, functools.partial):
@@ -100,7 +167,7 @@ def _children(node: Any) -> Iterator[tuple[Any, Any]]:
     else:
         yield "", type(node)
         attributes = getattr(node, "__dict__", {})
-        yield from (("" if key == "__wrapped__" else key, child) for key, child in attributes.items())
+        yield from (("" if key == "__wrapped__" else key, child) for key, child in list(attributes.items()))
 
 
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

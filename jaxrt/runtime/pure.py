@@ -20,11 +20,16 @@ ADDED = "@"
 
 
 class PureSteps:
-    """Evaluates the model as written: no packing, no donation, and no native kernels."""
+    """Evaluates the model as written: no packing, no donation, and no native kernels.
 
-    def __init__(self, engine: Engine, trace: Callable[[Mapping[str, int]], Trace]) -> None:
+    It shares its compiled steps with `like`, which must differ from it only in its weights.
+    """
+
+    def __init__(
+        self, engine: Engine, trace: Callable[[Mapping[str, int]], Trace], like: "PureSteps | None" = None
+    ) -> None:
         self._engine, self._trace = engine, trace
-        self._steps: Cache[Callable[..., Any]] = Cache(PROGRAMS)
+        self._steps: Cache[Callable[..., Any]] = like._steps if like else Cache(PROGRAMS)
 
     @functools.cached_property
     def _weights(self) -> dict[str, jax.Array]:
@@ -37,6 +42,10 @@ class PureSteps:
         if not isinstance(state, SessionState | FrozenSimpleState):
             raise InputError(
                 f"step takes a state first, such as plan.init(), and not a {type(state).__name__}."
+            )
+        if not isinstance(weights, Mapping | None):
+            raise InputError(
+                f"weights= maps names to arrays, as plan.weights does, and is no {type(weights).__name__}."
             )
         engine, signature = self._engine, self._engine.model.signature
         arrays, shapes = signature.accept(inputs)
@@ -53,7 +62,11 @@ class PureSteps:
             leaves = {**state.tensors, **{ADDED + name: leaf for name, leaf in state.states.items()}}
             check_state(leaves, trace.graph.state, "the state")
             with placement.scope():
-                updates, outputs = evaluate(trace.graph, weights, leaves, inputs)
+                graph, typed = trace.graph, placement.typed
+                weights = {name: typed(weights[name], value.aval) for name, value in graph.weights.items()}
+                leaves = {name: typed(leaves[name], value.aval) for name, value in graph.state.items()}
+                inputs = [typed(x, value.aval) for x, value in zip(inputs, graph.inputs, strict=True)]
+                updates, outputs = evaluate(graph, weights, leaves, inputs)
             leaves.update((name, _like(new, leaves[name])) for name, new in updates.items())
             after = SessionState(
                 state.inputs,

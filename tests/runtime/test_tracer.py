@@ -153,3 +153,55 @@ def test_a_size_that_writes_other_leaves_is_refused():
     plan = jaxrt.Plan(model, "f32[T]", bind={"store": {"total": jnp.zeros(())}})
     with pytest.raises(jaxrt.InputError, match=r"writes 'store\.total' at T=5"):
         plan.run(np.ones(5))
+
+
+def test_a_closed_over_model_that_trains_on_leaves_the_plan_as_it_was():
+    model = nnx.Linear(3, 3, bias_init=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
+    plan, want = jaxrt.Plan(lambda x: model(x), "f32[B,3]"), model(XS[0])
+    model.kernel[...] += 1
+    assert_allclose(plan.run(XS[0]), want, atol=1e-6)
+    model.bias.set_value(jnp.ones(1))
+    with pytest.raises(jaxrt.Error, match=r"'closure\.model\.bias' has become float32\[1\]"):
+        plan.run(XS[0, :1])
+
+
+def test_a_function_that_writes_what_it_closes_over_is_refused():
+    store, ref = {"total": jnp.zeros(3)}, jax.new_ref(jnp.zeros(3))
+    with pytest.raises(jaxrt.Error, match=r"writes 'closure\.store\.total'"):
+        jaxrt.Plan(lambda x: store.update(total=store["total"] + x), "f32[3]")
+    assert not store["total"].any()
+    drop = nn.Dropout(0.5).bind({}, rngs={"dropout": jax.random.key(0)})
+    with pytest.raises(jaxrt.Error, match=r"draws from 'closure\.drop'"):
+        jaxrt.Plan(lambda x: drop(x, deterministic=False), "f32[3]")
+    with pytest.raises(jaxrt.Error, match=r"jax\.Ref"):
+        jaxrt.Plan(lambda x: jax.ref.addupdate(ref, ..., x), "f32[3]")
+
+
+def test_a_closed_over_array_is_replaced_everywhere_or_not_at_all():
+    gain = jnp.full(3, 2.0)
+    scale = jax.jit(lambda y: y * gain)
+    plan = jaxrt.Plan(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: scale(y), x) + gain, "f32[3]")
+    other = plan.with_weights({name: jnp.full(3, 3.0) for name in plan.weights})
+    assert other.run(np.ones(3))[0] == (12 if plan.weights else 6)
+
+
+def test_linen_apply_may_be_given_its_variables_with_partial():
+    variables = {"params": {"kernel": jnp.ones((3, 2)), "bias": jnp.ones(2)}}
+    apply = functools.partial(nn.Dense(2).apply, variables)
+    assert_allclose(jaxrt.Plan(apply, "f32[2,3]").run(XS[0]), apply(XS[0]), atol=1e-6)
+
+
+def test_a_python_number_as_state_does_not_widen_what_it_scales():
+    session = jaxrt.Plan(lambda gain, x: (gain / 2, x * gain), "bf16[]", carry=1.0).session()
+    ys = [session.run(1) for _ in range(2)]
+    assert ys == [1, 0.5] and ys[1].dtype == jnp.bfloat16
+
+
+def test_the_initial_state_can_be_taken_under_jit():
+    plan = jaxrt.Plan(Memory(), "f32[2,3]")
+    assert_allclose(jax.jit(lambda x: plan.step(plan.init(), x)[1])(XS[0]), plan.run(XS[0]), atol=1e-6)
+
+
+def test_a_new_weight_that_is_no_array_is_refused_and_not_skipped(plan):
+    with pytest.raises(jaxrt.InputError, match=r"'mix\.bias' is a RawTensor"):
+        plan.with_weights({"mix.bias": jaxrt.RawTensor.from_array("", np.ones(3, np.float32))})
