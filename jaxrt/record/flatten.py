@@ -23,7 +23,7 @@ def unflatten_state(like: T, source: StateSource) -> T:
     """A new object with the structure of `like`, which may be abstract, and the leaves of `source`."""
     record, build = split([("", like)])
     for name, wanted in record.sink.tensors:
-        found = source.take(name) if name in source else wanted
+        found = source.take(name) if name in source and name not in record.hooked else wanted
         if tuple(getattr(found, "shape", ())) != tuple(wanted.shape):
             raise Error(
                 f"leaf {name!r} has shape {tuple(getattr(found, 'shape', ()))} in the source and "

@@ -102,3 +102,17 @@ def test_a_missing_or_misshapen_leaf_is_named():
         round_trip({"w": np.ones(2)}, {"w": np.ones(3)})
     with pytest.raises(jaxrt.Error, match="push_scalar"):
         jaxrt.StateSink().push_tensor("", "step", 3)
+
+
+def test_a_class_with_hooks_decides_its_own_shapes():
+    class History:
+        def __init__(self, frames):
+            self.frames = frames
+
+        def flatten_state(self, prefix, sink):
+            sink.push_tensor(prefix, "frames", self.frames)
+
+        def unflatten_state(self, prefix, source):
+            return History(source.take_tensor(prefix, "frames"))
+
+    assert_array_equal(round_trip(History(np.arange(3)), like=History(np.arange(0))).frames, [0, 1, 2])
