@@ -4,6 +4,7 @@ JAX refuses `T > 200` when `T` is symbolic, but answers `T == 1` and `T % 2 == 0
 """
 
 import contextlib
+import cProfile
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ import jax
 
 from jaxrt.graph.source import is_users
 
+_TESTS = ("__eq__", "__hash__", "__bool__")
+
 
 @contextlib.contextmanager
 def size_decisions() -> Iterator[list[str]]:
@@ -20,7 +23,7 @@ def size_decisions() -> Iterator[list[str]]:
     lines: list[str] = []
 
     def watch(frame: Any, event: str, _: Any) -> None:
-        if event != "call" or frame.f_code.co_name not in ("__eq__", "__hash__", "__bool__"):
+        if event != "call" or frame.f_code.co_name not in _TESTS or not frame.f_code.co_argcount:
             return
         size, *others = (
             frame.f_locals[name] for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]
@@ -34,12 +37,14 @@ def size_decisions() -> Iterator[list[str]]:
         if asked and not (others and _is_settled(size, others[0])):
             lines.append(f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
 
-    previous = sys.getprofile()
+    previous: Any = sys.getprofile()
     sys.setprofile(watch)
     try:
         yield lines
     finally:
-        sys.setprofile(previous)
+        sys.setprofile(previous if callable(previous) else None)
+        if isinstance(previous, cProfile.Profile):
+            previous.enable()
 
 
 def _is_settled(size: Any, other: Any) -> bool:

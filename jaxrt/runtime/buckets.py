@@ -30,11 +30,14 @@ class Buckets:
         self._model, self.limits = model, _checked(model, limits)
         self._buckets: Cache[Bucket | Error] = Cache(256)
         top = {**model.example, **{symbol: listed[-1] for symbol, listed in self.limits.items()}}
+        failures = []
         for found in self._candidates(top):
             if not isinstance(found, Error):
                 return
+            failures.append(found)
+        cause = next((error for error in failures if isinstance(error, PaddingError)), failures[-1])
         raise Error(
-            f"cannot pad {', '.join(self.limits)} without changing the results: {found}\n"
+            f"cannot pad {', '.join(self.limits)} without changing the results: {cause}\n"
             "Leave that symbol out of buckets=, or rewrite that step."
         )
 

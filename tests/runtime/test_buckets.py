@@ -1,3 +1,5 @@
+import cProfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +30,13 @@ def both_ways(x):
 
 def halving(x):
     return lax.while_loop(lambda y: jnp.abs(y).sum() > 1, lambda y: y / 2, x + 1)
+
+
+def doublings(x):
+    def step(total, frame):
+        return total + lax.while_loop(lambda y: y < 9, lambda y: 2 * y, frame), None
+
+    return lax.scan(step, 0.0, jnp.abs(x[0, :, 0]), reverse=True)[0]
 
 
 # Each adds or takes a logarithm first where it can, so that padding is not zero, or is NaN.
@@ -80,6 +89,9 @@ MODELS = {
         x[:, -1] * np.linspace(0, 1, len(x))[:, None],
     ),
     "concrete loop": lambda x: lax.scan(lambda h, f: (h + f / int(x.shape[1]), h), x[:, 0], x.swapaxes(0, 1)),
+    "loops-in-a-scan": doublings,
+    "pool-gradient": jax.grad(lambda x: jnp.exp(nnx.max_pool(-x * x, (3,), (2,), "SAME")).sum()),
+    "keys": lambda x: jax.vmap(jax.random.normal)(jax.random.split(jax.random.key(1), x.shape[:2]).ravel()),
     "random": lambda x: x + jax.random.normal(jax.random.key(1), x.shape),
 }
 
@@ -162,3 +174,9 @@ def test_a_plan_that_keeps_compiling_warns_once():
         for length in range(1, 13):
             plan.run(np.ones((1, length)))
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_buckets_can_be_made_under_a_profiler():
+    with cProfile.Profile():
+        plan = jaxrt.Plan(jnp.mean, "f32[T]", buckets={"T": [8]})
+    assert plan.run(np.ones(3)) == 1

@@ -1,5 +1,6 @@
 """Loops, branches and calls."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,14 +16,21 @@ from jaxrt.graph.padding.site import Site, as_graph, rule, varies
 def _scan(site: Site, *inputs: Any) -> list[Any]:
     consts, carried = scan_counts(site.params)
     graph, length = as_graph(site.params["jaxpr"]), site.params["length"]
-    if varies(length) and _has_effects(graph):
+    kinds = set(_kinds(graph)) if varies(length) else set()
+    if any(kind.startswith(("debug_", "io_")) for kind in kinds):
         raise site.refuse("has side effects, which would happen for the padding too")
 
     def step(carry: list[Any], row: Any) -> Any:
         index, xs = row
-        results = site.run(graph, [*inputs[:consts], *carry, *xs])
+        is_real, given = index < site.real(length), [*carry, *xs]
+        if "while" in kinds:
+            # On junk a loop may never end, so a round of padding repeats the first real one.
+            first = site.real(length) - 1 if site.params["reverse"] else 0
+            start = [*inputs[consts : consts + carried], *(x[first] for x in inputs[consts + carried :])]
+            given = [jnp.where(is_real, own, other) for own, other in zip(given, start, strict=True)]
+        results = site.run(graph, [*inputs[:consts], *given])
         pairs = zip(results, carry, strict=False)
-        return [jnp.where(index < site.real(length), new, old) for new, old in pairs], results[carried:]
+        return [jnp.where(is_real, new, old) for new, old in pairs], results[carried:]
 
     rows = jnp.arange(site.padded(length)), inputs[consts + carried :]
     carry, ys = lax.scan(step, list(inputs[consts : consts + carried]), rows, reverse=site.params["reverse"])
@@ -56,10 +64,10 @@ def _call(site: Site, *inputs: Any) -> list[Any]:
     return site.run(as_graph(site.params["jaxpr"]), inputs)
 
 
-def _has_effects(graph: Graph) -> bool:
+def _kinds(graph: Graph) -> Iterator[str]:
+    """The kind of every operation, nested ones included."""
     for operation in graph.operations:
-        leaves = jax.tree.leaves(dict(operation.params))
-        inner = [as_graph(leaf) for leaf in leaves if isinstance(leaf, Graph) or hasattr(leaf, "eqns")]
-        if any(map(_has_effects, inner)) or operation.kind.startswith(("debug_", "io_")):
-            return True
-    return False
+        yield operation.kind
+        for leaf in jax.tree.leaves(dict(operation.params)):
+            if isinstance(leaf, Graph) or hasattr(leaf, "eqns"):
+                yield from _kinds(as_graph(leaf))

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrt.graph.padding.shapes import pad
+from jaxrt.graph.padding.shapes import pad, window
 from jaxrt.graph.padding.site import Site, rule, varies
 
 
@@ -14,7 +15,7 @@ def _neutral(kind: str, dtype: Any) -> Any:
         if dtype == jnp.bool_:
             return kind.endswith("min")
         whole = jnp.issubdtype(dtype, jnp.integer)
-        lowest, highest = (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if whole else (-jnp.inf, jnp.inf)
+        lowest, highest = (np.iinfo(dtype).min, np.iinfo(dtype).max) if whole else (-jnp.inf, jnp.inf)
         return highest if kind.endswith("min") else lowest
     return ~jnp.zeros((), dtype) if kind.endswith("and") else int(kind.endswith("prod"))
 
@@ -91,6 +92,20 @@ def _pool(site: Site, x: Any) -> list[Any]:
     x = site.filled(x, site.shape(), axes, neutral)
     x = _spread(site, x, neutral, axes, spans, site.operation.outputs[0].shape, params["base_dilation"])
     return site.bind(x, padding=((0, 0),) * x.ndim, base_dilation=(1,) * x.ndim)
+
+
+@rule("select_and_scatter_add")
+def _pool_gradient(site: Site, cotangent: Any, x: Any) -> Any:
+    params, axes = site.params, range(x.ndim)
+    if varies([params["window_dimensions"], params["window_strides"]]):
+        raise site.refuse("has a window that depends on a padded size")
+    neutral = _neutral("max" if params["select_prim"].name in ("ge", "gt") else "min", x.dtype)
+    filled = site.filled(x, site.shape(1), axes, neutral)
+    spread = _spread(site, filled, neutral, axes, params["window_dimensions"], site.shape(), (1,) * x.ndim)
+    (result,) = site.bind(site.filled(cotangent, site.shape(), axes, 0), spread, padding=((0, 0),) * x.ndim)
+    for axis, (low, _) in enumerate(params["padding"]):
+        result = window(result, axis, site.real(low), x.shape[axis])
+    return result
 
 
 def _spread(

@@ -15,6 +15,7 @@ from jaxrt.graph.padding.site import Site, fit, rule, varies
 
 @rule(*ELEMENTWISE, "bitcast_convert_type", "broadcast_in_dim", "iota", "squeeze", "stack", "transpose")
 @rule("random_wrap", "random_unwrap", "random_fold_in", "sharding_constraint", "unstack")
+@rule("random_seed", "random_clone", "device_put", "optimization_barrier")
 def _as_it_is(site: Site, *inputs: Any) -> list[Any]:
     return site.bind(*inputs)
 
@@ -132,7 +133,7 @@ def reshape(site: Site, x: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
     return jnp.take(x, index.ravel(), 1, mode="clip").reshape(result)
 
 
-@rule("random_bits")
+@rule("random_bits", "random_split")
 def _random_bits(site: Site, key: Any) -> Any:
     shape = site.params["shape"]
     if not varies(shape):
