@@ -37,6 +37,13 @@ class Pool:
             raise Error(f"a pool needs a whole number of lanes, at least 1, and not {size!r}.")
         if plan._engine.placement.mesh is not None:
             raise Error("a pool runs on one device. On a mesh, give the model's inputs a sharded batch axis.")
+        engine = plan._engine
+        for leaf in (*engine.tensors.values(), *engine.model.signature.specs):
+            if str(leaf.dtype) in ("key<rbg>", "key<urbg>"):
+                raise Error(
+                    f"in a pool, JAX would draw every lane's numbers from the first lane's {leaf.dtype}. "
+                    'Make the keys with impl="threefry2x32", or use sessions.'
+                )
         self.plan, self.size = plan, int(size)
         self._lock = threading.RLock()
         # A lane's moment has no buffers: they are its row of the pool's.
@@ -138,6 +145,8 @@ class SessionPool(Pool):
                     call = self.plan._turns.call(shapes, self.size)
                 except InputError as error:
                     raise blamed(lane, error) from error.__cause__
+                except NotImplementedError as error:
+                    raise Error(f"a pool needs a model that works under jax.vmap: {error}") from error
                 padded = call.padding.pad(arrays) if call.padding else arrays
                 groups.setdefault(id(call.run), (call.run, {}))[1][lane] = padded
                 finishers[lane] = call

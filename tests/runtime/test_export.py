@@ -136,3 +136,16 @@ def test_export_replaces_nothing_but_an_artifact(plan, tmp_path):
     with pytest.raises(jaxrt.CheckpointError, match="something other than an exported plan"):
         plan.export(tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_side_effect_is_refused_with_its_line(tmp_path):
+    with pytest.raises(jaxrt.Error, match=r"test_export\.py:\d+.*side effect"):
+        jaxrt.Plan(lambda x: jax.debug.print("{}", x), "f32[]").export(tmp_path / "plan")
+
+
+def test_a_64_bit_artifact_is_never_narrowed(tmp_path):
+    with jax.enable_x64(True):
+        jaxrt.Plan(lambda x: x + 1e-12, "f64[]").export(tmp_path / "plan")
+        assert float(jaxrt.Plan.load(tmp_path / "plan").run(1.0)) == 1 + 1e-12
+    with pytest.raises(jaxrt.CheckpointError, match="jax_enable_x64"):
+        jaxrt.Plan.load(tmp_path / "plan")

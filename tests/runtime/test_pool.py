@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -38,3 +39,11 @@ def test_a_refused_call_advances_no_lane(plan):
     with pytest.raises(jaxrt.InputError, match="closed"):
         pool.run({good: XS[0], other: XS[0]})
     assert_allclose(pool.run({good: XS[0]})[good], Memory()(XS[0]), atol=1e-6)
+
+
+def test_a_model_that_vmap_would_change_or_cannot_run_is_refused():
+    with pytest.raises(jaxrt.Error, match="first lane's key<rbg>"):
+        jaxrt.Plan(lambda key: (key, jax.random.normal(key)), carry=jax.random.key(0, impl="rbg")).pool(2)
+    pool = jaxrt.Plan(lambda x: jax.pure_callback(np.sin, x, x), "f32[]").pool(2)
+    with pytest.raises(jaxrt.Error, match="vmap_method"):
+        pool.run({pool.open(): 1.0})

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrt.errors import Error
+from jaxrt.errors import CheckpointError, Error
 from jaxrt.runtime.placement import is_key
 
 
@@ -59,4 +59,9 @@ def encode_dtype(dtype: Any) -> str:
 def decode_dtype(name: str) -> Any:
     if name.startswith("key:"):
         return jax.eval_shape(lambda: jax.random.key(0, impl=name.removeprefix("key:"))).dtype
-    return jnp.dtype(name)
+    dtype = jnp.dtype(name)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise CheckpointError(
+            f"this exported plan computes in {name}, which JAX would narrow. Turn on jax_enable_x64."
+        )
+    return dtype

@@ -17,6 +17,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxrt.errors import CheckpointError, Error
 from jaxrt.graph import Graph, Value, evaluate, prune, struct, substitute
+from jaxrt.graph.rewrite import has_effects
+from jaxrt.graph.source import source
 from jaxrt.runtime.export.encoding import decode_dtype, encode_dtype
 from jaxrt.runtime.placement import is_key, wrap_key
 
@@ -26,6 +28,11 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 def store(graph: Graph, constraints: Sequence[str] = ()) -> tuple[bytes, dict[str, Any]]:
     """The module, and the JSON that `Stored` needs to call it."""
     graph, casts = _without_casts(prune(graph))
+    for operation in filter(has_effects, graph.operations):
+        raise Error(
+            f"cannot export `{operation.kind}` at {source(operation) or 'an unknown line'}: it has a side "
+            "effect, such as a print, and an artifact cannot call back into Python. Leave that step out."
+        )
     arguments, results = graph.arguments, graph.results
 
     def flat(*arrays: Any) -> list[Any]:

@@ -49,7 +49,7 @@ class StoredStream:
         weights: Mapping[str, Any],
         frames: Callable[[int], list[Any]],
     ) -> None:
-        fields = dict(facts["schedule"], faults=tuple(facts["schedule"]["faults"]))
+        fields: dict[str, Any] = dict(facts["schedule"], faults=tuple(facts["schedule"]["faults"]))
         for side in ("inputs", "outputs"):
             fields[side] = tuple(timing and Timing(**timing) for timing in fields[side])
         fields["caches"] = tuple((name, Timing(**timing)) for name, timing in fields["caches"])
