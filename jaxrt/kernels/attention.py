@@ -27,6 +27,8 @@ class Layout:
     """For each head, where it starts in q, k, v, the result, and `keep` and `bias`."""
     shape: tuple[int, ...]
     """The result's. The heads must cover it."""
+    key_depth_stride: int = 1
+    """k alone may be transposed: its stride is then 1, and this is the step along its depth."""
 
 
 def attention(
@@ -54,7 +56,7 @@ def _run(*operands: Any, layout: Layout, scale: float, lanes: tuple[int, ...], m
         "attention",
         [floats((*lanes, *layout.shape))],
         *operands,
-        geometry=np.array([*sizes, *layout.strides, layout.mask_queries], np.int64),
+        geometry=np.array([*sizes, *layout.strides, layout.key_depth_stride, layout.mask_queries], np.int64),
         offsets=np.array(layout.offsets, np.int64).ravel(),
         scale=np.float32(scale),
         lanes=int(np.prod(lanes)),

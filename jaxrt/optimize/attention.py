@@ -47,9 +47,13 @@ def _replace(editor: Editor, found: Attention) -> None:
 
     sides = (q, found.k, found.v, found.out)
     steps = (query_axis, key_axis, key_axis, query_axis)
-    places = [_input(editor, side, axis) for side, axis in zip(sides[:3], steps, strict=False)]
+    places = [_in_place(editor, q, query_axis), _keys(editor, found), _in_place(editor, found.v, key_axis)]
+    count = filled_count(editor, found)
+    if count is not None and not all(places[1:]):
+        return  # A copy would cost as much as the whole cache. `attend_to_prefixes` needs none.
+    inputs = [place or _copied(editor, side) for place, side in zip(places, sides, strict=False)]
     result, out, written = _output(editor, found.out, query_axis)
-    views = [*(window.view for window in places), out]
+    views = [*(window.view for window in inputs), out]
 
     order = (*heads, key_axis, *([] if query_axis is None else [query_axis]))
     extent = tuple(shape[axis] if axis in masked or axis == key_axis else 1 for axis in order)
@@ -67,15 +71,20 @@ def _replace(editor: Editor, found: Attention) -> None:
         mask_queries=1 if query_axis is None else extent[-1],
         offsets=tuple(map(tuple, np.stack(starts, axis=1).tolist())),
         shape=written[0].after if written else result.shape,
+        key_depth_stride=views[1].stride(found.k.axis(DEPTH)) or 0,
     )
 
     def run(q: Any, k: Any, v: Any, keep: Any, bias: Any, count: Any = layout.keys) -> Any:
         return undo(written, attention(q, k, v, keep, bias, jnp.int32(count), layout=layout, scale=scale))
 
     masks = found.compact_masks(editor, order, extent)
-    counts = filter(None, [filled_count(editor, found)])
     editor.replace(
-        result, run, *(window.base for window in places), *masks, *counts, key=(layout, scale, written)
+        result,
+        run,
+        *(window.base for window in inputs),
+        *masks,
+        *filter(None, [count]),
+        key=(layout, scale, written),
     )
 
 
@@ -96,10 +105,21 @@ def _depth_last(side: Side) -> tuple[Move, View]:
     return move, View.dense(move.after).transposed(np.argsort(order).tolist())
 
 
-def _input(editor: Editor, side: Side, step: int | None) -> Window:
-    for window in windows(editor, side.value):
-        if _suits(window.view, side, step):
+def _in_place(editor: Editor, side: Side, step: int | None) -> Window | None:
+    return next((window for window in windows(editor, side.value) if _suits(window.view, side, step)), None)
+
+
+def _keys(editor: Editor, found: Attention) -> Window | None:
+    """The keys may also lie transposed, as they do in the cache of a model that writes `q @ k.T`."""
+    axes = found.k.axis(DEPTH), found.k.axis(found.key_axis)
+    for window in windows(editor, found.k.value):
+        strides = [window.view.stride(axis) for axis in axes]
+        if 1 in strides and None not in strides:
             return window
+    return None
+
+
+def _copied(editor: Editor, side: Side) -> Window:
     move, view = _depth_last(side)
     return Window(editor.emit(partial(jnp.transpose, axes=move.order), side.value)[0], view)
 

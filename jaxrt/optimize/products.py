@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxrt import kernels
 from jaxrt.graph import Operation, Value
+from jaxrt.kernels import panels
 from jaxrt.kernels import product as kernel
 from jaxrt.optimize import epilogues, matrices
 from jaxrt.optimize.editor import Editor
@@ -20,7 +21,7 @@ LARGE_MATRIX = 1 << 15
 """Elements. A smaller matrix is still taken if the product has `LARGE_WORK`."""
 LARGE_WORK = 1 << 21
 """Multiply-adds."""
-_NARROWEST = 16  # With fewer rows or columns than this, a packed matrix would be mostly padding.
+_FEW_ROWS, _THIN = 32, 64
 
 
 def native_products(editor: Editor) -> None:
@@ -46,9 +47,14 @@ def has_native_products(editor: Editor) -> bool:
 
 
 def _is_large(editor: Editor, linear: Linear) -> bool:
-    size = math.prod(linear.matrix.shape)
-    work = size * math.prod(linear.row_shape) * (editor.target.lanes or 1)
-    return min(linear.matrix.shape) >= _NARROWEST and (size >= LARGE_MATRIX or work >= LARGE_WORK)
+    """Whether the kernel beats XLA, which is hard to beat only on many rows and a thin matrix."""
+    depth, columns = linear.matrix.shape
+    rows = math.prod(linear.row_shape) * (editor.target.lanes or 1)
+    padded = math.prod(panels.packed_shape(depth, columns, jnp.float32, panels.panel_width()))
+    if depth * columns >= LARGE_MATRIX and rows <= _FEW_ROWS:
+        return padded <= 2 * depth * columns
+    is_stout = min(depth, columns) >= _THIN and padded <= 1.25 * depth * columns
+    return is_stout and (depth * columns >= LARGE_MATRIX or rows * depth * columns >= LARGE_WORK)
 
 
 def _joined(editor: Editor, chains: Sequence[Chain]) -> list[Chain]:

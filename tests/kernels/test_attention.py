@@ -91,3 +91,16 @@ def test_a_layout_that_does_not_fit_is_an_error(change, message):
     layout = replace(layout_of(2, 9, 4, 4), **change)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         np.asarray(attention(q, k, v, keep.astype("int8"), bias, jnp.int32(9), layout=layout, scale=1.0))
+
+
+@pytest.mark.parametrize("queries", [2, 21])
+def test_keys_may_lie_transposed(instructions, queries):
+    q, k, v, keep, bias = arrays = case(4, queries, 45, 7, 7)[1]
+    offsets = tuple((h * 7, h * 7 * 45, h * 7, h * 7, 0) for h in range(HEADS))
+    layout = replace(
+        layout_of(queries, 45, 7, 7), strides=(21, 1, 21, 21), key_depth_stride=45, offsets=offsets
+    )
+    found = attention(
+        q, k.transpose(1, 2, 0), v, keep.astype("int8"), bias, jnp.int32(45), layout=layout, scale=0.3
+    )
+    np.testing.assert_allclose(found, reference(*arrays, 45), atol=1e-5)

@@ -28,7 +28,9 @@ def test_a_scale_of_another_width_is_an_error():
 def test_a_rotation_equals_numpys(instructions, width):
     x, table = normal(1, (2, 25, 3, width), (25, 2, width))
     wanted = x * table[:, :1] + np.roll(x, width // 2, -1) * table[:, 1:]
-    np.testing.assert_allclose(jax.jit(lambda x, t: rotate(x, hold(t), repeat=3))(x, table), wanted, atol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(lambda x, t: rotate(x, hold(t), repeat=3))(x, table), wanted, atol=1e-6
+    )
 
 
 @needs_kernels

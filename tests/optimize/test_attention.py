@@ -118,3 +118,22 @@ def test_only_the_filled_part_of_a_cache_is_read(rewrite, queries):
     wanted = result.check()()
     v[0, :, 256:] = np.nan
     assert_close(result(q[0], k[0], v[0], counts[0]), wanted, 0)
+
+
+@needs_kernels
+@pytest.mark.parametrize("values_too", [False, True])
+def test_a_transposed_cache_is_never_copied(values_too):
+    def fn(q, k, v, count):
+        weights = jax.nn.softmax(jnp.where(jnp.arange(600) < count, q @ filled(k, count, 2), -jnp.inf))
+        return jnp.einsum(
+            "hts,hds->htd" if values_too else "hts,hsd->htd", weights, filled(v, count, 1 + values_too)
+        )
+
+    arrays = normal(2, (3, 1, 6), (3, 6, 600), (3, 6, 600) if values_too else (3, 600, 6))
+    result = rewritten(
+        fn, *arrays, np.int32(77), passes=[attention.native_attention, attend_to_prefixes]
+    ).check()
+    assert result.kinds["while" if values_too else "native_attention"] == 1
+    assert not any(
+        op.kind == "transpose" and op.outputs[0].size == arrays[1].size for op in result.graph.operations
+    )

@@ -10,8 +10,9 @@ from tests.optimize.passes import Rewritten, needs_kernels, normal
 
 pytestmark = needs_kernels
 
-MATRIX, SCALE, BIAS, X = normal(0, (1400, 24), (24,), (24,), (24, 24, 1400))
-X = X / 30
+# The axes are of one size, so that a norm along the wrong one still runs.
+MATRIX, SCALE, BIAS, X = normal(0, (520, 64), (64,), (64,), (64, 64, 520))
+X = X / 23
 
 
 def rewritten(norm):
@@ -52,7 +53,7 @@ def test_a_norm_is_found_however_it_is_written(norm):
     "norm",
     [
         lambda x, g, b: x * jax.lax.rsqrt(mean(x * x, 1) + 0.1),
-        lambda x, g, b: x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) / 23 + 0.1),
+        lambda x, g, b: x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) / 63 + 0.1),
         lambda x, g, b: x * jax.lax.rsqrt((x * x).mean(-1) + 0.1),
         lambda x, g, b: x * jax.lax.rsqrt(mean(x * x) + 0.1).swapaxes(0, 1),
         lambda x, g, b: x * jax.lax.rsqrt(x.var(-1, keepdims=True) + 0.1),

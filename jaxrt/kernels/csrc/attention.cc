@@ -84,13 +84,15 @@ class Attention {
         offsets_(call.array("offsets")),
         heads_(offsets_.size / 5) {
     const Span<int64_t> n = call.array("geometry");
-    g_ = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], call.scalar<float>("scale")};
+    g_ = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], call.scalar<float>("scale")};
     require(std::min({g_.queries, g_.keys, g_.depth, g_.value_depth, heads_}) > 0, "a size is not positive");
     require(g_.mask_queries == 1 || g_.mask_queries == g_.queries, "the mask does not fit the queries");
+    require(g_.k_stride == 1 || g_.k_depth_stride == 1, "the keys are contiguous along neither axis");
     require(filled_.size == 1, "each lane needs one count of filled keys");
     for (const int64_t* at = offsets_.data; at < offsets_.data + heads_ * 5; at += 5) {
       q_.check(at[0], g_.queries, g_.q_stride, g_.depth);
-      k_.check(at[1], g_.keys, g_.k_stride, g_.depth);
+      if (g_.k_depth_stride == 1) k_.check(at[1], g_.keys, g_.k_stride, g_.depth);
+      else k_.check(at[1], g_.depth, g_.k_depth_stride, g_.keys);
       v_.check(at[2], g_.keys, g_.v_stride, g_.value_depth);
       out_.check(at[3], g_.queries, g_.out_stride, g_.value_depth);
       keep_.check(at[4], g_.keys, g_.mask_queries, g_.mask_queries);

@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxResults = 8, kMaxMatrices = 2, kMaxOperands = 6, kMaxConstants = 8, kMaxSteps = 20;
 constexpr int64_t kBlockBytes = 384 << 10;  // Of x: it stays in the L2 cache while the panels pass.
 constexpr int64_t kTaskWork = 1 << 16;      // Multiply-adds. Less is not worth handing to a thread.
-constexpr int64_t kLookAhead = 2048;        // Bytes.
+constexpr int64_t kLookAhead = 1024;        // Bytes.
 
 struct Matrix {
   const char* data;
@@ -153,6 +153,13 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   const int64_t tile_count = ceil_div(rows, kTileRows);
   for (int64_t tile = 0; tile < tile_count; ++tile) {
     const int64_t r = tile * kTileRows, height = std::min<int64_t>(kTileRows, rows - r);
+    const Patch out = {result.data + (first + r) * result.columns + column, result.columns};
+    prefetch(out, height);
+    for (int o = 0; o < result.operand_count; ++o) {
+      const Patch& operand = result.operands[o];
+      operands[o] = {operand.data + (first + r) * operand.stride + column, operand.stride};
+      prefetch(operands[o], operand.stride == 0 ? 1 : height);
+    }
     for (int m = 0; m < result.matrix_count; ++m) {
       const Matrix& matrix = result.matrices[m];
       const char* w = matrix.data + panel * matrix.panel_bytes;
@@ -162,14 +169,9 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
       (*matrix.tiles)[height - 1](x + r * row_bytes, w, product.chunks, {w + lead, lines}, temporaries[m]);
       values[m] = {temporaries[m], kPanel};
     }
-    for (int o = 0; o < result.operand_count; ++o) {
-      const Patch& operand = result.operands[o];
-      operands[o] = {operand.data + (first + r) * operand.stride + column, operand.stride};
-    }
     for (int s = 0; s < result.step_count; ++s) {
       const Step& step = result.steps[s];
-      steps[s] = s + 1 < result.step_count ? Patch{temporaries[kMaxMatrices + s], kPanel}
-                                           : Patch{result.data + (first + r) * result.columns + column, result.columns};
+      steps[s] = s + 1 < result.step_count ? Patch{temporaries[kMaxMatrices + s], kPanel} : out;
       apply(step.op, steps[s], values[step.left], values[step.right], height, columns);
     }
   }

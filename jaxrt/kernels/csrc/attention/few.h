@@ -27,9 +27,17 @@ template <int kCount = kLanes> JAXRT_INLINE Vec sum_each(Vec* x) {
   }
 }
 
-JAXRT_INLINE void prefetch_rows(const float* x, int64_t stride, int64_t rows, int64_t depth) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t d = 0; d < depth; d += 16) __builtin_prefetch(x + r * stride + d);
+// A cache is cold and strided, so in these two loops each load also asks for its place in the next run.
+template <int kVectors> JAXRT_INLINE void add_dots(const float* q, const float* k, int64_t stride, int64_t keys, Vec* dots) {
+  Vec parts[kVectors];
+  JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) parts[i] = load(q + i * kLanes);
+  for (int64_t j = 0; j < keys; ++j) {
+    Vec sum = dots[j];
+    JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) {
+      __builtin_prefetch(k + (j + kRun) * stride + i * kLanes, 0, 2);
+      sum += parts[i] * load(k + j * stride + i * kLanes);
+    }
+    dots[j] = sum;
   }
 }
 
@@ -37,16 +45,37 @@ template <int kVectors>
 JAXRT_INLINE void weigh_values(const float* weights, const float* v, int64_t stride, int64_t keys, float* out) {
   Vec sums[kVectors] = {};
   for (int64_t j = 0; j < keys; ++j) {
-    JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) sums[i] += weights[j] * load(v + j * stride + i * kLanes);
+    JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) {
+      __builtin_prefetch(v + (j + kRun) * stride + i * kLanes, 0, 2);
+      sums[i] += weights[j] * load(v + j * stride + i * kLanes);
+    }
   }
   JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) store(out + i * kLanes, sums[i]);
+}
+
+// The products of a query with `count` keys, one to a lane.
+JAXRT_INLINE Vec dot_keys(const Geometry& g, const float* q, const float* k, int64_t count) {
+  if (g.k_depth_stride != 1) {
+    Vec sum = {};
+    for (int64_t d = 0; d < g.depth; ++d, k += g.k_depth_stride) {
+      __builtin_prefetch(k + kRun, 0, 2);
+      sum += q[d] * load(k, count);
+    }
+    return sum;
+  }
+  Vec dots[kLanes] = {};
+  int64_t d = 0;
+  for (; d + 4 * kLanes <= g.depth; d += 4 * kLanes) add_dots<4>(q + d, k + d, g.k_stride, count, dots);
+  for (; d < g.depth; d += kLanes) {
+    const Vec part = load(q + d, g.depth - d);
+    for (int64_t i = 0; i < count; ++i) dots[i] += part * load(k + i * g.k_stride + d, g.depth - d);
+  }
+  return sum_each(dots);
 }
 
 inline void attend_run(const Geometry& g, const Head& head, int64_t query, int64_t first, float* partial) {
   const int64_t keys = std::min<int64_t>(kRun, head.keys - first);
   const float *q = head.q + query * g.q_stride, *k = head.k + first * g.k_stride, *v = head.v + first * g.v_stride;
-  prefetch_rows(k, g.k_stride, keys, g.depth);
-  prefetch_rows(v, g.v_stride, keys, g.value_depth);
 
   alignas(64) float keep[kRun], scores[kRun];
   const int64_t mask = first * g.mask_queries + (g.mask_queries == 1 ? 0 : query);
@@ -56,14 +85,8 @@ inline void attend_run(const Geometry& g, const Head& head, int64_t query, int64
   }
   Vec largest = splat(-kInfinity);
   for (int64_t j = 0; j < keys; j += kLanes) {
-    Vec dots[kLanes] = {};
-    for (int64_t d = 0; d < g.depth; d += kLanes) {
-      const Vec part = load(q + d, g.depth - d);
-      JAXRT_UNROLL for (int i = 0; i < kLanes; ++i) {
-        dots[i] += part * load(k + std::min(j + i, keys - 1) * g.k_stride + d, g.depth - d);
-      }
-    }
-    const Vec s = score(sum_each(dots), g.scale, load(keep + j), load(scores + j));
+    const Vec dots = dot_keys(g, q, k + j * g.k_stride, std::min<int64_t>(kLanes, keys - j));
+    const Vec s = score(dots, g.scale, load(keep + j), load(scores + j));
     store(scores + j, s);
     largest = maximum(largest, s);
   }

@@ -10,11 +10,12 @@ namespace jaxrt {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// What all heads share. Strides count elements, and the depth of q, k, v and out is contiguous.
+// What all heads share. Strides count elements, and the depth of q, v and out is contiguous.
 struct Geometry {
   int64_t queries, keys, depth, value_depth;
   int64_t q_stride, k_stride, v_stride, out_stride;
-  int64_t mask_queries;  // `keep` and `bias` are [keys, mask_queries], where that is `queries` or 1.
+  int64_t k_depth_stride;  // Either this or k_stride is 1.
+  int64_t mask_queries;    // `keep` and `bias` are [keys, mask_queries], where that is `queries` or 1.
   float scale;
 };
 

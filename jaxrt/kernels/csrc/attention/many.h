@@ -117,7 +117,7 @@ class QueryBlock {
   }
 
   void add_scores(int64_t begin, int64_t end) {
-    multiply_block(head_.k + begin * g_.k_stride, g_.k_stride, 1, columns_, end - begin, g_.depth, scores_ + begin * kBlock);
+    multiply_block(head_.k + begin * g_.k_stride, g_.k_stride, g_.k_depth_stride, columns_, end - begin, g_.depth, scores_ + begin * kBlock);
     // A NaN may be lost from the maximum: it still reaches the total.
     Vec largest[2] = {largest_[0], largest_[1]};
     for (int64_t j = begin; j < end; ++j) {

@@ -16,6 +16,13 @@ struct Patch {
   int64_t stride;
 };
 
+// Fetches a patch while its tile is still being multiplied.
+JAXRT_INLINE void prefetch(Patch patch, int64_t rows) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int c = 0; c < kPanel; c += 16) __builtin_prefetch(patch.data + r * patch.stride + c, 0, 2);
+  }
+}
+
 template <class F> JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64_t rows, int64_t columns, F f) {
   if (columns == kPanel) {
     for (int64_t r = 0; r < rows; ++r, to.data += to.stride, a.data += a.stride, b.data += b.stride) {
