@@ -2,18 +2,17 @@
 """Trains the model of a config: `train.py CONFIG`. Run it again, and it resumes where it stopped."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
-import jax
-import numpy as np
 import optax
 from flax import nnx
 
 import jaxrt
 from jaxrt.cli.build import build_model
 from jaxrt.cli.config import read_config
-from jaxrt.cli.training import Monitor, load_data, score, train_step
+from jaxrt.cli.training import Monitor, load_data, score, split_rows, train_step
 
 
 def train(path: Path) -> int:
@@ -28,16 +27,13 @@ def train(path: Path) -> int:
     )
     bind = {"model": model, "optimizer": nnx.Optimizer(model, update, wrt=nnx.Param)}
 
-    inputs, mesh = data.batch(0), None
+    device = config.plan.device
     if settings.data_parallel:
-        mesh = jax.sharding.Mesh(np.array(jax.devices(config.plan.device)), ("data",))
-        rows = jax.NamedSharding(mesh, jax.P("data"))
-        inputs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows) for x in inputs)
-    training = jaxrt.Plan(
-        train_step, *inputs, bind=bind, mesh=mesh, device=None if mesh else config.plan.device
-    )
+        training = jaxrt.Plan(train_step, *split_rows(data.batch(0), device), bind=bind)
+    else:
+        training = jaxrt.Plan(train_step, *data.batch(0), bind=bind, device=device)
     model.eval()  # The training plan has its own copy, which this does not reach.
-    scoring = jaxrt.Plan(score, *data.held_out, bind={"model": model}, device=config.plan.device)
+    scoring = jaxrt.Plan(score, *data.held_out, bind={"model": model}, device=device)
 
     with jaxrt.Checkpoints(settings.folder, keep=settings.keep) as checkpoints:
         session = checkpoints.resume(training)
@@ -49,9 +45,7 @@ def train(path: Path) -> int:
                     monitor.save(scoring.with_weights(session).run(*data.held_out))
                 if stopping:
                     break
-    print(
-        f"saved at step {session.turns} of {settings.steps}. Serve it with: jaxrt run {settings.folder} INPUT"
-    )
+    print(f"step {session.turns} of {settings.steps} is saved. Serve it: jaxrt run {settings.folder} INPUT")
     return monitor.stopped
 
 
@@ -62,4 +56,6 @@ if __name__ == "__main__":
         stopped = train(parser.parse_args().config)
     except (jaxrt.Error, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:  # Before the first step, when there is nothing to save.
+        stopped = signal.SIGINT
     sys.exit(128 + stopped if stopped else 0)

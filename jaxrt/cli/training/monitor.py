@@ -5,6 +5,7 @@ import json
 import math
 import signal
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -14,10 +15,12 @@ from rich.console import Console
 
 from jaxrt.cli import plots
 from jaxrt.cli.build import RUN_CONFIG
-from jaxrt.cli.config import Config, TrainSection, write_config
+from jaxrt.cli.config import Config, TrainSection, read_config, write_config
 from jaxrt.cli.training.data import Data
 from jaxrt.errors import Error
 from jaxrt.runtime import Checkpoints, Session
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class Monitor:
@@ -38,8 +41,7 @@ class Monitor:
         if start and (before := (self._checkpoints.metadata(start) or {}).get("run")) != self._identity:
             raise Error(f"{folder} holds a run of {before}, and this is {self._identity}. Use a new folder.")
         self._figure = plots.figure()
-        served = self._config.model.model_copy(update={"checkpoint": ".", "prefix": "model"})
-        write_config(self._config.model_copy(update={"model": served, "train": None}), folder / RUN_CONFIG)
+        self._write_served_config(folder / RUN_CONFIG)
         self._trim_log(start)
         self._file = self._stack.enter_context(self._log.open("a", buffering=1, encoding="utf-8"))
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
@@ -47,9 +49,9 @@ class Monitor:
             progress.Progress("{task.description}", *columns, console=Console(stderr=True), transient=True)
         )
         self._task = self._bar.add_task("training", total=self._section.steps, completed=start)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             self._stack.callback(signal.signal, number, signal.signal(number, self._stop))
-        print(f"{f'resuming {folder} at step {start}' if start else f'starting {folder}'}", flush=True)
+        print(f"resuming {folder} at step {start}" if start else f"starting {folder}", flush=True)
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
@@ -67,18 +69,28 @@ class Monitor:
         self._bar.update(self._task, completed=step, description=f"loss {value:.4f}")
 
     def save(self, scores: Mapping[str, jax.Array]) -> None:
-        """Logs scores on held-out data, and saves the session if its state is finite."""
+        """Logs scores on held-out data, and saves the session if they and its state are finite."""
         step, numbers = self._session.turns, {f"held_out_{name}": float(x) for name, x in scores.items()}
-        for name, leaf in self._session.state.tensors.items():
+        for name, leaf in {**self._session.state.tensors, "the held-out loss": scores["loss"]}.items():
             if jax.numpy.issubdtype(leaf.dtype, np.inexact) and not np.isfinite(np.asarray(leaf)).all():
                 raise self._diverged(f"{name} is not finite")
         self._file.write(json.dumps({"step": step, **numbers}) + "\n")
         self._checkpoints.save(self._session, {"run": self._identity, **numbers})
         print(f"step {step}: " + ", ".join(f"{name} {x:.4f}" for name, x in numbers.items()), flush=True)
 
+    def _write_served_config(self, path: Path) -> None:
+        """Writes the config by which `jaxrt run` serves the folder."""
+        if path.exists() and read_config(path).model.checkpoint != str(path.parent):
+            raise Error(f"the run would overwrite {path}. Give it a folder of its own.")
+        served = self._config.model.model_copy(update={"checkpoint": ".", "prefix": "model"})
+        draft = path.with_name(f".{path.name}")
+        write_config(self._config.model_copy(update={"model": served, "train": None}), draft)
+        draft.replace(path)
+
     def _stop(self, number: int, frame: object) -> None:
         self.stopped = number
-        signal.signal(number, signal.SIG_DFL)
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
 
     def _diverged(self, what: str) -> Error:
         steps = self._checkpoints.steps
