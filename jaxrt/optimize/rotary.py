@@ -110,7 +110,7 @@ def _replace(
 ) -> None:
     if x.shape != result.shape or not x.size:
         return
-    # The table has a row for each index into the axes from `first` to `last`. Heads, on either side, share it.
+    # The table has a row for each index into the axes from `first` to `last`. Other axes share it.
     axes = sorted(frozenset().union(*(varying(editor, factor) for factor in factors)) - {x.ndim - 1})
     first, last = (axes[0], axes[-1] + 1) if axes else (0, 0)
     rows = tuple(size if first <= axis < last else 1 for axis, size in enumerate(x.shape[:-1]))

@@ -33,9 +33,12 @@ class Attention {
   Head head(int64_t index) const {
     const int64_t lane = index / heads_;
     const int64_t* at = offsets_.data + index % heads_ * 5;
-    return {q_.data + lane * q_.stride + at[0],       k_.data + lane * k_.stride + at[1],
-            v_.data + lane * v_.stride + at[2],       out_.data + lane * out_.stride + at[3],
-            keep_.data + lane * keep_.stride + at[4], bias_.data + lane * bias_.stride + at[4],
+    return {q_.data + lane * q_.stride + at[0],
+            k_.data + lane * k_.stride + at[1],
+            v_.data + lane * v_.stride + at[2],
+            out_.data + lane * out_.stride + at[3],
+            keep_.data + lane * keep_.stride + at[4],
+            bias_.data + lane * bias_.stride + at[4],
             filled(lane)};
   }
 
@@ -65,7 +68,8 @@ class Attention {
     for_each(call, head_count(), g_.queries * runs * g_.value_depth, [&](int64_t index) {
       const Head h = head(index);
       for (int64_t query = 0; query < g_.queries; ++query) {
-        float* mine = partials + index / heads_ * runs * run_size + (index % heads_ * g_.queries + query) * size;
+        float* mine =
+            partials + index / heads_ * runs * run_size + (index % heads_ * g_.queries + query) * size;
         merge_runs(g_, mine, ceil_div(h.keys, kRun), run_size, h.out + query * g_.out_stride);
       }
     });
@@ -100,10 +104,13 @@ class Attention {
     }
   }
 
-  int64_t filled(int64_t lane) const { return std::clamp<int64_t>(filled_.data[lane * filled_.stride], 0, g_.keys); }
+  int64_t filled(int64_t lane) const {
+    return std::clamp<int64_t>(filled_.data[lane * filled_.stride], 0, g_.keys);
+  }
 
   // Runs `count` items of `work` multiply-adds each, in tasks that are worth their cost.
-  template <class Item> static void for_each(const Call& call, int64_t count, int64_t work, const Item& item) {
+  template <class Item>
+  static void for_each(const Call& call, int64_t count, int64_t work, const Item& item) {
     const int64_t group = ceil_div(kTaskWork, std::max<int64_t>(work, 1));
     call.parallel(ceil_div(count, group), [&](int64_t task) {
       for (int64_t i = task * group; i < std::min(count, (task + 1) * group); ++i) item(i);

@@ -181,7 +181,8 @@ inline XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, const char* name, void (*
   if (frame->extension_start != nullptr && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     // Only the oldest parts of the interface are used, so headers newer than jaxlib do no harm.
     const int minor = std::min(XLA_FFI_API_MINOR, frame->api->api_version.minor_version);
-    XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
+    XLA_FFI_Metadata* metadata =
+        reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
     metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, minor};
     metadata->traits = 0;
     metadata->state_type_id = XLA_FFI_UNKNOWN_TYPE_ID;

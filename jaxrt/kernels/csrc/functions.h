@@ -18,7 +18,8 @@ struct Exponential {
     n = (x * 1.44269504089f + kRounder) - kRounder;
     // ln 2 is split so that the first product is exact.
     const Vec r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f;
-    const Vec p = (((1.394026373e-3f * r + 8.366525675e-3f) * r + 4.166636702e-2f) * r + 1.666654366e-1f) * r + 0.5f;
+    const Vec p =
+        (((1.394026373e-3f * r + 8.366525675e-3f) * r + 4.166636702e-2f) * r + 1.666654366e-1f) * r + 0.5f;
     rest = p * (r * r) + r;
   }
 
@@ -50,9 +51,13 @@ JAXRT_INLINE Vec tanh(Vec x) {
 JAXRT_INLINE Vec erf(Vec x) {
   const Vec u = x * x;
   const Vec p = ((((2.050084034e-6f * u + 2.848837918e-4f) * u + 3.765653561e-3f) * u + 5.274883624e-2f) * u +
-                 1.904072869e-1f) * u + 1.128379146f;
+                 1.904072869e-1f) *
+                    u +
+                1.128379146f;
   const Vec q = ((((3.809173744e-5f * u + 1.162544856e-3f) * u + 1.496928945e-2f) * u + 1.141094551e-1f) * u +
-                 5.020768052e-1f) * u + 1.0f;
+                 5.020768052e-1f) *
+                    u +
+                1.0f;
   return u > 15.0f ? with_sign(splat(1.0f), x) : x * p / q;
 }
 
@@ -60,8 +65,8 @@ JAXRT_INLINE Vec erf(Vec x) {
 JAXRT_INLINE Vec erfc(Vec x) {
   const Vec t = 1.0f / (0.4f * absolute(x) + 1.0f);
   Vec p = splat(4.194131425e-2f);
-  JAXRT_UNROLL for (float c : {-1.435876306e-1f, 9.055810881e-2f, 8.068315316e-2f, 8.460427330e-2f, 1.914139498e-1f,
-                               2.023700675e-1f, 2.263790572e-1f, 2.256377729e-1f}) {
+  JAXRT_UNROLL for (float c : {-1.435876306e-1f, 9.055810881e-2f, 8.068315316e-2f, 8.460427330e-2f,
+                               1.914139498e-1f, 2.023700675e-1f, 2.263790572e-1f, 2.256377729e-1f}) {
     p = p * t + c;
   }
   const Vec tail = p * t * exp(-x * x);

@@ -100,7 +100,8 @@ void read_product(const Call& call, Product& product) {
     for (int o = 0; o < result.operand_count; ++o) {
       const Buffer operand = call.input(input++);
       const bool whole = operand.size() == out.size();
-      require(whole || operand.size() == result.columns, "an operand is neither a row nor as large as its result");
+      require(whole || operand.size() == result.columns,
+              "an operand is neither a row nor as large as its result");
       result.operands[o] = {operand.data<float>(), whole ? result.columns : 0};
     }
     for (int c = 0; c < result.constant_count; ++c) result.constants[c] = constants[constant++];
@@ -126,7 +127,8 @@ const char* packed_rows(const Product& product, uint64_t serial, int64_t first, 
       const float* x = product.x + (first + r) * product.depth;
       const int64_t height = std::min<int64_t>(kTileRows, rows - r);
 #if defined(__AVX512F__)
-      if (product.narrow) pack_tile(x, height, product.depth, reinterpret_cast<BFloat16*>(held.tiles) + r * depth);
+      if (product.narrow)
+        pack_tile(x, height, product.depth, reinterpret_cast<BFloat16*>(held.tiles) + r * depth);
 #endif
       if (!product.narrow) pack_tile(x, height, product.depth, held.tiles + r * depth);
     }
@@ -165,7 +167,8 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
       const char* w = matrix.data + panel * matrix.panel_bytes;
       // A lone tile streams its panel. Several share the fetching of the next one.
       const int lines = ceil_div(matrix.panel_bytes / product.chunks, 64 * tile_count);
-      const int64_t lead = tile_count == 1 ? kLookAhead : matrix.panel_bytes + tile * lines * 64 * product.chunks;
+      const int64_t lead =
+          tile_count == 1 ? kLookAhead : matrix.panel_bytes + tile * lines * 64 * product.chunks;
       (*matrix.tiles)[height - 1](x + r * row_bytes, w, product.chunks, {w + lead, lines}, temporaries[m]);
       values[m] = {temporaries[m], kPanel};
     }

@@ -23,7 +23,8 @@ template <class F> JAXRT_INLINE float mean(const float* x, int64_t width, F f) {
   for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
     JAXRT_UNROLL for (int j = 0; j < 4; ++j) sums[j] += f(load(x + i + j * kLanes));
   }
-  for (; i < width; i += kLanes) sums[0] += lane_numbers() < int32_t(width - i) ? f(load(x + i, width - i)) : Vec{};
+  for (; i < width; i += kLanes)
+    sums[0] += lane_numbers() < int32_t(width - i) ? f(load(x + i, width - i)) : Vec{};
   return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3])) / width;
 }
 
@@ -56,18 +57,23 @@ JAXRT_KERNEL(normalize) {
 JAXRT_KERNEL(rotate) {
   using namespace jaxrt;
   const Buffer input = call.input(0), table = call.input(1), output = call.output(0);
-  const int64_t width = input.dim(-1), half = width / 2, period = table.dim(0), repeat = call.scalar("repeat");
-  require(width > 0 && width % 2 == 0 && output.size() == input.size(), "x is odd, or differs from the result in size");
-  require(period > 0 && repeat > 0 && table.has_shape({period, 2, width}), "the table must be [rows, 2, width]");
+  const int64_t width = input.dim(-1), half = width / 2, period = table.dim(0),
+                repeat = call.scalar("repeat");
+  require(width > 0 && width % 2 == 0 && output.size() == input.size(),
+          "x is odd, or differs from the result in size");
+  require(period > 0 && repeat > 0 && table.has_shape({period, 2, width}),
+          "the table must be [rows, 2, width]");
   const float *xs = input.data<float>(), *factors = table.data<float>();
   float* ys = output.data<float>();
 
   for_each_row(call, input.size() / width, width, [=](int64_t row) {
-    const float *x = xs + row * width, *own = factors + row / repeat % period * 2 * width, *other = own + width;
+    const float *x = xs + row * width, *own = factors + row / repeat % period * 2 * width,
+                *other = own + width;
     for (int64_t i = 0, left = half; left > 0; i += kLanes, left -= kLanes) {
       const Vec a = load(x + i, left), b = load(x + half + i, left);
       store(ys + row * width + i, a * load(own + i, left) + b * load(other + i, left), left);
-      store(ys + row * width + half + i, b * load(own + half + i, left) + a * load(other + half + i, left), left);
+      store(ys + row * width + half + i, b * load(own + half + i, left) + a * load(other + half + i, left),
+            left);
     }
   });
 }

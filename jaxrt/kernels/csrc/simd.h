@@ -51,20 +51,31 @@ JAXRT_INLINE Ints lane_numbers() {
 JAXRT_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
 
 #if defined(__AVX512F__)
-JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(Bits(_mm512_maskz_cvtepu16_epi32(-1, read_as<__m256i>(from))) << 16); }
+JAXRT_INLINE Vec load(const BFloat16* from) {
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(-1, read_as<__m256i>(from))) << 16);
+}
 JAXRT_INLINE Vec load(const Float16* from) { return _mm512_maskz_cvtph_ps(-1, read_as<__m256i>(from)); }
-JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(-1, read_as<__m128i>(from)))); }
+JAXRT_INLINE Vec load(const int8_t* from) {
+  return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(-1, read_as<__m128i>(from))));
+}
 #elif defined(__AVX2__)
-JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(Bits(_mm256_cvtepu16_epi32(read_as<__m128i>(from))) << 16); }
+JAXRT_INLINE Vec load(const BFloat16* from) {
+  return Vec(Bits(_mm256_cvtepu16_epi32(read_as<__m128i>(from))) << 16);
+}
 JAXRT_INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read_as<__m128i>(from)); }
-JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)))); }
+JAXRT_INLINE Vec load(const int8_t* from) {
+  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))));
+}
 #else
-JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(Bits{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16); }
+JAXRT_INLINE Vec load(const BFloat16* from) {
+  return Vec(Bits{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16);
+}
 JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints{from[0], from[1], from[2], from[3]}); }
 JAXRT_INLINE Vec load(const Float16* from) {
   const Bits half = {from[0].bits, from[1].bits, from[2].bits, from[3].bits};
   const Bits magnitude = half & 0x7fff;
-  const Bits normal = (magnitude << 13) + (magnitude >= 0x7c00 ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
+  const Bits normal =
+      (magnitude << 13) + (magnitude >= 0x7c00 ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
   const Bits subnormal = Bits(to_floats(Ints(magnitude)) * 0x1p-24f);
   return Vec((magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
 }
@@ -150,7 +161,11 @@ template <int kBit = kLanes / 2, class Combine> JAXRT_INLINE float reduce(Vec x,
   else return reduce<kBit / 2>(combine(x, swap_lanes<kBit>(x)), combine);
 }
 
-JAXRT_INLINE float reduce_sum(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; }); }
-JAXRT_INLINE float reduce_max(Vec x) { return reduce(x, [](Vec a, Vec b) { return maximum(a, b); }); }
+JAXRT_INLINE float reduce_sum(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return a + b; });
+}
+JAXRT_INLINE float reduce_max(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return maximum(a, b); });
+}
 
 }  // namespace jaxrt

@@ -28,7 +28,8 @@ template <int kCount = kLanes> JAXRT_INLINE Vec sum_each(Vec* x) {
 }
 
 // A cache is cold and strided, so in these two loops each load also asks for its place in the next run.
-template <int kVectors> JAXRT_INLINE void add_dots(const float* q, const float* k, int64_t stride, int64_t keys, Vec* dots) {
+template <int kVectors>
+JAXRT_INLINE void add_dots(const float* q, const float* k, int64_t stride, int64_t keys, Vec* dots) {
   Vec parts[kVectors];
   JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) parts[i] = load(q + i * kLanes);
   for (int64_t j = 0; j < keys; ++j) {
@@ -41,8 +42,8 @@ template <int kVectors> JAXRT_INLINE void add_dots(const float* q, const float* 
   }
 }
 
-template <int kVectors>
-JAXRT_INLINE void weigh_values(const float* weights, const float* v, int64_t stride, int64_t keys, float* out) {
+template <int kVectors> JAXRT_INLINE void weigh_values(const float* weights, const float* v, int64_t stride,
+                                                       int64_t keys, float* out) {
   Vec sums[kVectors] = {};
   for (int64_t j = 0; j < keys; ++j) {
     JAXRT_UNROLL for (int i = 0; i < kVectors; ++i) {
@@ -75,7 +76,8 @@ JAXRT_INLINE Vec dot_keys(const Geometry& g, const float* q, const float* k, int
 
 inline void attend_run(const Geometry& g, const Head& head, int64_t query, int64_t first, float* partial) {
   const int64_t keys = std::min<int64_t>(kRun, head.keys - first);
-  const float *q = head.q + query * g.q_stride, *k = head.k + first * g.k_stride, *v = head.v + first * g.v_stride;
+  const float *q = head.q + query * g.q_stride, *k = head.k + first * g.k_stride,
+              *v = head.v + first * g.v_stride;
 
   alignas(64) float keep[kRun], scores[kRun];
   const int64_t mask = first * g.mask_queries + (g.mask_queries == 1 ? 0 : query);
@@ -103,7 +105,8 @@ inline void attend_run(const Geometry& g, const Head& head, int64_t query, int64
   partial[kTotal] = reduce_sum(total);
 
   int64_t d = 0;
-  for (; d + 4 * kLanes <= g.value_depth; d += 4 * kLanes) weigh_values<4>(scores, v + d, g.v_stride, keys, partial + kValues + d);
+  for (; d + 4 * kLanes <= g.value_depth; d += 4 * kLanes)
+    weigh_values<4>(scores, v + d, g.v_stride, keys, partial + kValues + d);
   for (; d < g.value_depth; d += kLanes) {
     Vec sum = {};
     for (int64_t j = 0; j < keys; ++j) sum += scores[j] * load(v + j * g.v_stride + d, g.value_depth - d);
@@ -123,7 +126,8 @@ inline void merge_runs(const Geometry& g, float* partials, int64_t runs, int64_t
   }
   for (int64_t d = 0; d < g.value_depth; d += kLanes) {
     Vec sum = {};
-    for (int64_t r = 0; r < runs; ++r) sum += partials[r * stride + kLargest] * load(partials + r * stride + kValues + d);
+    for (int64_t r = 0; r < runs; ++r)
+      sum += partials[r * stride + kLargest] * load(partials + r * stride + kValues + d);
     store(out + d, runs == 0 ? sum : sum / total, g.value_depth - d);
   }
 }

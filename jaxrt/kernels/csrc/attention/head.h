@@ -27,6 +27,8 @@ struct Head {
   int64_t keys;  // Those that are filled.
 };
 
-JAXRT_INLINE Vec score(Vec dot, float scale, Vec keep, Vec bias) { return keep != 0.0f ? dot * scale + bias : bias; }
+JAXRT_INLINE Vec score(Vec dot, float scale, Vec keep, Vec bias) {
+  return keep != 0.0f ? dot * scale + bias : bias;
+}
 
 }  // namespace jaxrt

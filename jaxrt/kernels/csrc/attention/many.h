@@ -11,9 +11,9 @@ namespace jaxrt {
 inline constexpr int kBlock = 2 * kLanes;
 
 // out[i, :] = sum over j of a[i * i_stride + j * j_stride] * b[j, :], where b and out have kBlock columns.
-template <int kRows = kRegisters == 32 ? 8 : 6>
-void multiply_block(const float* a, int64_t i_stride, int64_t j_stride, const float* b, int64_t rows, int64_t terms,
-                    float* out) {
+template <int kRows = kRegisters == 32 ? 8 : 6> void multiply_block(const float* a, int64_t i_stride,
+                                                                    int64_t j_stride, const float* b,
+                                                                    int64_t rows, int64_t terms, float* out) {
   for (; rows >= kRows; rows -= kRows, a += kRows * i_stride, out += kRows * kBlock) {
     Vec sums[kRows][2] = {};
     for (int64_t j = 0; j < terms; ++j) {
@@ -46,7 +46,8 @@ template <int kBit = kLanes / 2> JAXRT_INLINE void transpose_square(Vec* x) {
 }
 
 // to[c, r] = from[r, c], for r below `rows` and c below `columns`.
-inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                      int64_t to_stride) {
   for (int64_t r = 0; r < rows; r += kLanes) {
     for (int64_t c = 0; c < columns; c += kLanes) {
       Vec square[kLanes];
@@ -117,7 +118,8 @@ class QueryBlock {
   }
 
   void add_scores(int64_t begin, int64_t end) {
-    multiply_block(head_.k + begin * g_.k_stride, g_.k_stride, g_.k_depth_stride, columns_, end - begin, g_.depth, scores_ + begin * kBlock);
+    multiply_block(head_.k + begin * g_.k_stride, g_.k_stride, g_.k_depth_stride, columns_, end - begin,
+                   g_.depth, scores_ + begin * kBlock);
     // A NaN may be lost from the maximum: it still reaches the total.
     Vec largest[2] = {largest_[0], largest_[1]};
     for (int64_t j = begin; j < end; ++j) {
@@ -137,8 +139,9 @@ class QueryBlock {
     for (int64_t j = begin; j < end; ++j) {
       Vec fault = {};
       JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
-        const Vec gap = lane_numbers() + half * kLanes < int32_t(count_) ? mask(head_.bias, j, half) - largest_[half]
-                                                                         : splat(-kInfinity);
+        const Vec gap = lane_numbers() + half * kLanes < int32_t(count_)
+                            ? mask(head_.bias, j, half) - largest_[half]
+                            : splat(-kInfinity);
         fault = gap < -110.0f ? fault : splat(1.0f);
       }
       for (int64_t d = 0; d < g_.value_depth; d += kLanes) {

@@ -8,7 +8,23 @@
 namespace jaxrt {
 
 // In the order of `OPERATIONS` in product.py.
-enum class Op { kCopy, kAdd, kSub, kMul, kDiv, kMax, kMin, kNeg, kAbs, kExp, kTanh, kLogistic, kErf, kErfc, kCount };
+enum class Op {
+  kCopy,
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kMax,
+  kMin,
+  kNeg,
+  kAbs,
+  kExp,
+  kTanh,
+  kLogistic,
+  kErf,
+  kErfc,
+  kCount
+};
 
 // The part of some value that lines up with a tile. A stride of 0 repeats one row.
 struct Patch {
@@ -23,7 +39,8 @@ JAXRT_INLINE void prefetch(Patch patch, int64_t rows) {
   }
 }
 
-template <class F> JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64_t rows, int64_t columns, F f) {
+template <class F>
+JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64_t rows, int64_t columns, F f) {
   if (columns == kPanel) {
     for (int64_t r = 0; r < rows; ++r, to.data += to.stride, a.data += a.stride, b.data += b.stride) {
       const Vec left = f(load(a.data), load(b.data)), right = f(load(a.data + kLanes), load(b.data + kLanes));
@@ -40,8 +57,10 @@ template <class F> JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64
 }
 
 inline void apply(Op op, Patch to, Patch left, Patch right, int64_t rows, int64_t columns) {
-#define JAXRT_CASE(name, result) \
-  case Op::name: return map_patch(to, left, right, rows, columns, [](Vec a, Vec b) __attribute__((always_inline)) { return result; })
+#define JAXRT_CASE(name, result)                     \
+  case Op::name:                                     \
+    return map_patch(to, left, right, rows, columns, \
+                     [](Vec a, Vec b) __attribute__((always_inline)) { return result; })
   switch (op) {
     JAXRT_CASE(kCopy, a);
     JAXRT_CASE(kAdd, a + b);
@@ -57,7 +76,8 @@ inline void apply(Op op, Patch to, Patch left, Patch right, int64_t rows, int64_
     JAXRT_CASE(kLogistic, logistic(a));
     JAXRT_CASE(kErf, erf(a));
     JAXRT_CASE(kErfc, erfc(a));
-    case Op::kCount: return;
+    case Op::kCount:
+      return;
   }
 #undef JAXRT_CASE
 }

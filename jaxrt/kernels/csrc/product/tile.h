@@ -65,7 +65,8 @@ void multiply_tile(const X* x, const W* w, int64_t chunks, Prefetch ahead, float
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 4, w += 4 * kPanel) {
       if constexpr (std::is_same_v<X, BFloat16>) {
         JAXRT_UNROLL for (int pair = 0; pair < 2; ++pair) {
-          const Bits left = read_as<Bits>(w + pair * 2 * kPanel), right = read_as<Bits>(w + (pair * 2 + 1) * kPanel);
+          const Bits left = read_as<Bits>(w + pair * 2 * kPanel),
+                     right = read_as<Bits>(w + (pair * 2 + 1) * kPanel);
           JAXRT_UNROLL for (int r = 0; r < kRows; ++r) {
             const Bits a = Bits{} + read_as<uint32_t>(x + r * kChunk + k + 2 * pair);
             Vec* sum = sums[pair % kChains][r];
@@ -91,7 +92,8 @@ void multiply_tile(const X* x, const W* w, int64_t chunks, Prefetch ahead, float
   }
   JAXRT_UNROLL for (int r = 0; r < kRows; ++r) {
     JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
-      store(out + r * kPanel + half * kLanes, kChains == 1 ? sums[0][r][half] : sums[0][r][half] + sums[kChains - 1][r][half]);
+      store(out + r * kPanel + half * kLanes,
+            kChains == 1 ? sums[0][r][half] : sums[0][r][half] + sums[kChains - 1][r][half]);
     }
   }
 }
@@ -106,7 +108,8 @@ template <class X, class W, int... kIndex> constexpr Tiles make_tiles(std::integ
 }
 
 // The loop for each number of rows, from 1 up.
-template <class X, class W> inline constexpr Tiles kTiles = make_tiles<X, W>(std::make_integer_sequence<int, kTileRows>());
+template <class X, class W> inline constexpr Tiles kTiles =
+    make_tiles<X, W>(std::make_integer_sequence<int, kTileRows>());
 
 // Stores `rows` rows of x as one tile.
 template <class X> void pack_tile(const float* x, int64_t rows, int64_t depth, X* tile) {
