@@ -62,7 +62,7 @@ def compare(
         problems += _differences(str(reference), outputs, dict(zip(outputs, wanted, strict=True)), tolerance)
     if other and (found := _differences(str(device), outputs, named(other.run(*arguments)), tolerance)):
         problems += found
-        if not isinstance(plan, PulsedPlan):
+        if not subject.is_exported:
             problems.append(faults.first_difference(plan, other, arguments, tolerance))
     if pulse and pulsed:
         step = pulsed.schedule.pulse
@@ -92,7 +92,7 @@ def _not_finite(subject: Subject, arrays: list[Any], outputs: Named) -> Iterator
         ):
             if names := [name for name, array in given.items() if not faults.is_finite(array)]:
                 yield f"the {kind} {names[0]} is not finite"
-        if not isinstance(plan, PulsedPlan):
+        if not subject.is_exported:
             yield faults.first_not_finite(plan, arguments_for(plan, arrays))
 
 

@@ -169,6 +169,7 @@ _Loader.add_implicit_resolver(
 
 
 _SYNTAX_HINTS = {
+    "\xa0": "That line has a no-break space, as pasted text can. Use an ordinary one.",
     "but got '['": 'Between brackets or braces, a spec needs quotes: "f32[B,T,80]".',
     "character '\\t'": "YAML takes no tabs here. Use spaces.",
 }
@@ -177,8 +178,7 @@ _SYNTAX_HINTS = {
 def read_config(path: Path) -> Config:
     """Raises `InputError` with the file, the key and the cause."""
     try:
-        with path.open("rb") as file:
-            content = yaml.load(file, _Loader)
+        content = yaml.load(path.read_bytes(), _Loader)  # From bytes, its errors quote the line.
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}.") from None
     except yaml.reader.ReaderError as error:
@@ -187,7 +187,8 @@ def read_config(path: Path) -> Config:
         ) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         hint = next((f"\n{hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in str(error)), "")
-        raise InputError(f"{path} is not valid YAML: {error}{hint}") from None
+        cause = str(error).replace('in "<byte string>",', "at")
+        raise InputError(f"{path} is not valid YAML: {cause}{hint}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys such as `model:` and `inputs:`.")
     try:

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxrt.cli.options import Sizes, Source, parse_sizes
+from jaxrt.cli.options import Sizes, Unexported, parse_sizes
 from jaxrt.cli.subject import open_subject, sizes_for
 from jaxrt.cli.terminal import print_table, readable_size
+from jaxrt.errors import InputError
 from jaxrt.graph.describe import OperationDescription
 from jaxrt.tensor import format_sizes
 
@@ -20,7 +21,7 @@ class Grouping(enum.StrEnum):
 
 
 def describe(
-    source: Source,
+    source: Unexported,
     size: Sizes = None,
     by: Annotated[Grouping, Option(help="What a row stands for.")] = Grouping.LAYER,
     pulse: Annotated[bool, Option("--pulse", help="Describe one step of the stream.")] = False,
@@ -28,6 +29,10 @@ def describe(
 ) -> None:
     """Show the operations of one turn, as the model was written, with FLOPs and memory."""
     given, subject = parse_sizes(size), open_subject(source, trained=False)
+    if subject.is_exported:
+        raise InputError(
+            f"{source} is exported, which hides its operations. Describe the config that it came from."
+        )
     plan = subject.pulsed() if pulse else subject.plan
     sizes = sizes_for(plan, given)
     description = plan.describe(**sizes)

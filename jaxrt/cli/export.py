@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxrt.cli.options import Device, parse_size_sets
+from jaxrt.cli.options import Device, Unexported, parse_size_sets
 from jaxrt.cli.subject import open_subject
 from jaxrt.cli.terminal import readable_size
 from jaxrt.errors import Error
@@ -14,7 +14,7 @@ from jaxrt.runtime import PulsedPlan
 
 
 def export(
-    source: Annotated[Path, Argument(metavar="CONFIG", help="A YAML config or a run folder.")],
+    source: Unexported,
     target: Annotated[Path, Argument(help="The folder to write.")],
     pulse: Annotated[
         bool | None, Option("--pulse/--whole", help="Export the stream. Default: if the config has one.")

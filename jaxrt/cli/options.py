@@ -9,6 +9,7 @@ from typer import Argument, Option
 from jaxrt.errors import InputError
 
 Source = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config, a run folder or an exported plan.")]
+Unexported = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, gpu, tpu or gpu:1, in place of the config's.")]
 Sizes = Annotated[list[str] | None, Option("--size", help="The size of a symbol, as T=128. May be repeated.")]
 SampleRate = Annotated[

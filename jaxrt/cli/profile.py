@@ -15,7 +15,7 @@ from jaxrt.cli.inputs import read_inputs, sample_inputs
 from jaxrt.cli.options import Device, SampleRate, Sizes, Source, parse_sizes
 from jaxrt.cli.outputs import check_target
 from jaxrt.cli.subject import arguments_for, open_subject, sizes_of
-from jaxrt.cli.terminal import print_table
+from jaxrt.cli.terminal import note, print_table
 from jaxrt.errors import InputError
 from jaxrt.graph.describe import OperationDescription
 from jaxrt.runtime import Plan, PulsedPlan
@@ -42,6 +42,9 @@ def profile(
         raise InputError("this is an exported stream. Time it with `jaxrt stream`.")
     arrays = read_inputs(subject, files, sample_rate) if files else sample_inputs(plan, given)
     _report_compiled(plan, arrays, turns)
+    if subject.is_exported:
+        note("an exported plan hides its operations. To rank or plot them, profile its config")
+        return
     operations, times = _time_operations(plan, arguments_for(plan, arrays))
     _report_walk(operations, times, top)
     if plot and figure:
@@ -49,7 +52,7 @@ def profile(
         above.vlines(range(len(times)), 0, 1e3 * times)
         above.set(ylabel="time in a walk (ms)")
         below.plot([operation.live_bytes / 1e6 for operation in operations], drawstyle="steps-mid")
-        below.set(ylabel="estimated live memory (MB)", xlabel="operation")
+        below.set(ylabel="estimated live memory (MB)", xlabel="operation", ylim=(0, None))
         plots.save(canvas, plot)
         print(f"wrote {plot}")
 

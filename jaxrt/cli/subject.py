@@ -29,6 +29,11 @@ class Subject:
     sample_rate: int | None = None
 
     @property
+    def is_exported(self) -> bool:
+        """Such a plan is one opaque operation, so neither a description nor a walk can look inside."""
+        return self.config is None
+
+    @property
     def metadata(self) -> dict[str, Any]:
         """What an export must keep, to take the same files as its config."""
         return {_METADATA_KEY: {key: getattr(self, key) for key in ("names", "tokenizer", "sample_rate")}}
@@ -45,7 +50,7 @@ class Subject:
     def pulsed(self) -> PulsedPlan:
         if isinstance(self.plan, PulsedPlan):
             return self.plan
-        if self.config is None:
+        if self.is_exported:
             raise InputError("this plan was not exported as a stream. Export it with --pulse.")
         if self.symbol not in self.plan.signature.symbols:
             raise InputError(

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 
 from jaxrt.errors import Error
-from jaxrt.graph.describe import OperationDescription, describe
+from jaxrt.graph.describe import Description, OperationDescription, describe
 from jaxrt.runtime.leaves import fitted
 from jaxrt.runtime.moment import ALL, Moment, Runner, with_leaves
 from jaxrt.runtime.program import LOST
@@ -130,7 +130,7 @@ class Session(BaseSession):
             moment = opened(self._runner, self._idle(), inputs)
             walk = Walk(self._runner, moment)
             self._moment = moment
-        return self._follow(walk, moment.inputs)
+        return self._follow(walk, describe(walk.graph), moment.inputs)
 
     def finish(self) -> Any:
         """Completes the turn that a walk opened, and returns the model's outputs."""
@@ -145,8 +145,7 @@ class Session(BaseSession):
                 raise Error("this session has no turn to finish. Open one with walk().")
         return outputs
 
-    def _follow(self, walk: Walk, inputs: Mapping[int, Any]) -> Iterator[Any]:
-        operations = describe(walk.graph).operations
+    def _follow(self, walk: Walk, description: Description, inputs: Mapping[int, Any]) -> Iterator[Any]:
         while True:
             with self._lock:
                 moment = self._now()
@@ -157,7 +156,7 @@ class Session(BaseSession):
                     self._moment = self._walked[0]
                     return
                 self._moment, outputs = walk.advance(moment)
-            yield operations[walk.index - 1], outputs
+            yield description.operations[walk.index - 1], outputs
 
     def _idle(self) -> Moment:
         moment = self._intact()

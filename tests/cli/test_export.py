@@ -17,6 +17,8 @@ def test_an_artifact_resumes_the_state_that_its_config_saved(cli, tmp_path):
     output_of(cli("run", artifact, named, "--resume", state, "-o", out))
     assert_allclose(np.load(out), list(map(subjects.tracker(), frames))[1], atol=1e-5)
 
+    assert "From a walk" not in output_of(cli("profile", artifact, "--turns", 1))
+    assert "Describe the config" in error_of(cli("describe", artifact))
     assert "Export it with --pulse" in error_of(cli("run", artifact, named, "--pulse"))
     assert "loaded from an artifact" in error_of(cli("export", artifact, tmp_path / "again"))
     (artifact / "model.safetensors").write_bytes(b"")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxrt.models
 from tests.cli import subjects
@@ -64,8 +64,7 @@ def test_text_goes_through_a_pretrained_models_own_tokenizer(cli, tmp_path):
     (tmp_path / "talker.yaml").write_text("model:\n  pretrained: talker\ninputs:\n  ids: i32[1,T]\n")
     output_of(cli("run", tmp_path / "talker.yaml", "--text", "hello", "-o", tmp_path / "out.npy"))
     ids = np.array([jaxrt.models.Tokenizer.from_pretrained(folder).encode("hello")])
-    want = jaxrt.Plan(jaxrt.models.from_pretrained(folder), ids).run(ids)
-    assert_array_equal(np.load(tmp_path / "out.npy"), want)
+    assert_allclose(np.load(tmp_path / "out.npy"), jaxrt.models.from_pretrained(folder)(ids), atol=1e-5)
 
 
 def test_a_stream_stays_open_when_saved_and_is_flushed_when_not(cli, tmp_path):
