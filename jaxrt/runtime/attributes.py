@@ -1,8 +1,9 @@
 """Notices when a traced call changes a Python attribute, which a compiled program cannot repeat."""
 
 import contextlib
-import copy
+import sys
 import types
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,31 +12,25 @@ import jax
 from jaxrt.errors import Error
 from jaxrt.record import flax_nodes, is_tensor, join
 
-_CONTAINERS = (list, dict, set)
+_SEQUENCES = (list, tuple, set, deque)
+_SIMPLE = (bool, int, float, str, bytes, types.NoneType)
+_LIBRARIES = {"jax", "jaxlib", "flax", "numpy", "jaxrt", *sys.stdlib_module_names} - {"__main__", "types"}
 _ABSENT = object()
 
 
 @contextlib.contextmanager
 def unchanged(roots: Sequence[tuple[str, Any]]) -> Iterator[None]:
-    """Raises if the block changes a Python attribute under one of the named objects, and undoes it."""
-    watched = [(name, node, _attributes(node)) for name, node in _nodes(roots)]
-    contents = {
-        id(value): copy.copy(value)
-        for _, _, before in watched
-        for value in before.values()
-        if isinstance(value, _CONTAINERS)
-    }
-    changed = []
+    """Raises if the block changes a Python value under one of the named objects, and undoes it."""
+    watched, changed = list(_holders(roots)), []
     try:
         yield
     finally:
-        for name, node, before in watched:
-            after = _attributes(node)
-            for key in {**before, **after}:
-                old, new = before.get(key, _ABSENT), after.get(key, _ABSENT)
-                if not _same(contents.get(id(old), old), new):
-                    changed.append(join(name, key))
-                    _undo(node, key, old, contents.get(id(old)))
+        for name, node, before, tracked in watched:
+            after = _entries(node)
+            pairs = ((key, before.get(key, _ABSENT), after.get(key, _ABSENT)) for key in {**before, **after})
+            if keys := [key for key, old, new in pairs if not _is_allowed(old, new, tracked)]:
+                changed.append(name if isinstance(node, _SEQUENCES) and name else join(name, keys[0]))
+                _undo(node, before)
     if changed:
         raise Error(
             f"the model changes the Python attribute {changed[0]!r} while it runs, which a compiled plan "
@@ -43,56 +38,72 @@ def unchanged(roots: Sequence[tuple[str, Any]]) -> Iterator[None]:
         )
 
 
-def _nodes(roots: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for prefix, root in roots:
-        if flax_nodes.is_nnx(root):
-            yield from ((join(prefix, *path[1:]), node) for path, node in flax_nodes.nnx_nodes([root]))
-        elif _is_plain_object(root):
-            yield prefix, root
+def _holders(roots: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, Any, dict[Any, Any], bool]]:
+    """Each container and object, with its name, its entries, and whether its arrays are a plan's leaves."""
+    queue = deque((name, root, True) for name, root in roots)
+    seen: dict[int, Any] = {}
+    while queue:
+        name, node, tracked = queue.popleft()
+        if id(node) in seen or not _is_holder(node):
+            continue
+        seen[id(node)], entries = node, _entries(node)
+        tracked = tracked and (flax_nodes.is_nnx(node) or jax.tree_util.is_tree_node(type(node)))
+        yield name, node, entries, tracked
+        queue.extend(
+            (join(name, key), x, tracked) for key, x in entries.items() if not isinstance(x, _SIMPLE)
+        )
 
 
-def _is_plain_object(node: Any) -> bool:
+def _is_holder(node: Any) -> bool:
+    if isinstance(node, (dict, *_SEQUENCES)):
+        return True
+    if flax_nodes.is_nnx(node):
+        return not flax_nodes.is_variable(node)
     return (
         hasattr(node, "__dict__")
-        and jax.tree.structure(node) == jax.tree.structure(0)
-        and not isinstance(node, types.FunctionType | types.ModuleType | type)
+        and not isinstance(node, type)
         and not flax_nodes.is_linen(node)
-        and not hasattr(node, "flatten_state")
-        and type(node).__module__.partition(".")[0] not in ("jax", "jaxlib", "flax")
+        and not hasattr(type(node), "flatten_state")
+        and type(node).__module__.partition(".")[0] not in _LIBRARIES
     )
 
 
-def _attributes(node: Any) -> dict[str, Any]:
-    """What a plan cannot track. In an NNX object, whatever holds arrays is tracked as leaves."""
-    if not flax_nodes.is_nnx(node):
-        return dict(vars(node))
-    return {
-        key: value
-        for key, value in vars(node).items()
-        if not (str(key).startswith("_pytree__") or _holds_leaves(node, key, value))
-    }
+def _entries(node: Any) -> dict[Any, Any]:
+    if isinstance(node, _SEQUENCES):
+        return dict(enumerate(node))
+    if isinstance(node, dict):
+        return dict(node)
+    return {key: value for key, value in dict(vars(node)).items() if not str(key).startswith("_pytree__")}
 
 
-def _holds_leaves(node: Any, key: str, value: Any) -> bool:
-    if is_tensor(value) or flax_nodes.is_nnx(value):
-        return True
-    return bool(vars(node).get("_pytree__nodes", {}).get(key, False))
+def _is_allowed(old: Any, new: Any, tracked: bool) -> bool:
+    """Whether an entry is as it was, or else holds leaves, whose changes the plan follows."""
+    return _same(old, new) or (tracked and any(map(_is_leaf, jax.tree.leaves((old, new), is_leaf=_is_leaf))))
+
+
+def _is_leaf(node: Any) -> bool:
+    return is_tensor(node) or flax_nodes.is_nnx(node) or hasattr(type(node), "flatten_state")
 
 
 def _same(old: Any, new: Any) -> bool:
-    if isinstance(old, dict) and isinstance(new, dict):
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, dict):
         return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
-    if isinstance(old, list | tuple) and type(old) is type(new):
+    if isinstance(old, list | tuple):
         return len(old) == len(new) and all(map(_same, old, new))
-    simple = isinstance(old, bool | int | float | str | set) and type(old) is type(new)
-    return old is new or (simple and old == new)
+    if isinstance(old, (set, *_SIMPLE)):
+        return bool(old == new)
+    # An optimizer's empty states are made anew at each step.
+    return not jax.tree.leaves(old) and bool(jax.tree.structure(old) == jax.tree.structure(new))
 
 
-def _undo(node: Any, key: str, old: Any, contents: Any) -> None:
-    if old is _ABSENT:
-        del vars(node)[key]
+def _undo(node: Any, entries: dict[Any, Any]) -> None:
+    if isinstance(node, list | set | deque):
+        node.clear()
+        (node.update if isinstance(node, set) else node.extend)(entries.values())
         return
-    vars(node)[key] = old
-    if contents is not None:
-        old.clear()
-        (old.extend if isinstance(old, list) else old.update)(contents)
+    store = node if isinstance(node, dict) else vars(node)
+    for key in _entries(node).keys() - entries.keys():
+        del store[key]
+    store.update(entries)

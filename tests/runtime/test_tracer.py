@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import flax.linen as nn
@@ -205,3 +206,30 @@ def test_the_initial_state_can_be_taken_under_jit():
 def test_a_new_weight_that_is_no_array_is_refused_and_not_skipped(plan):
     with pytest.raises(jaxrt.InputError, match=r"'mix\.bias' is a RawTensor"):
         plan.with_weights({"mix.bias": jaxrt.RawTensor.from_array("", np.ones(3, np.float32))})
+
+
+class Keeper(nnx.Module):
+    def __init__(self):
+        self.books, self.calls = {"own": Diary()}, 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Gain:
+    value: jax.Array
+    calls: int = dataclasses.field(default=0, metadata={"static": True})
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (lambda parts, x: parts[0].books["own"](x), "parts.0.books.own.seen"),
+        (lambda parts, x: setattr(parts[0], "calls", 1), "parts.0.calls"),
+        (lambda parts, x: setattr(parts[1], "calls", 1), "parts.1.calls"),
+    ],
+)
+def test_a_changed_attribute_is_noticed_at_any_depth(step, name):
+    parts = [Keeper(), Gain(jnp.ones(2))]
+    with pytest.raises(jaxrt.Error, match=f"attribute '{name}'"):
+        jaxrt.Plan(step, "f32[2]", bind={"parts": parts})
+    assert parts[0].books["own"].seen == []
