@@ -85,7 +85,8 @@ class _Splitter:
     module_hooks: bool
 
     def forest(self, roots: Sequence[tuple[str, Any]]) -> Build:
-        structures, nodes = [], []
+        structures: list[Any] = []
+        nodes = []
         for prefix, root in roots:
             found, structure = jax.tree.flatten_with_path(root, is_leaf=_is_node)
             structures.append(structure)

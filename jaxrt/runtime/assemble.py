@@ -21,6 +21,7 @@ from jaxrt.runtime.session import BaseSession
 from jaxrt.runtime.state import FrozenSimpleState
 from jaxrt.runtime.tracer import Tracer
 from jaxrt.runtime.weights import Weights
+from jaxrt.runtime.zeros import without_memory
 from jaxrt.tensor import Signature
 
 _MODES = {"weight_dtype": ("bfloat16", "int8"), "compute_dtype": ("bfloat16",)}
@@ -85,7 +86,7 @@ def _named_values(source: Any) -> tuple[dict[str, Any], bool]:
     if isinstance(source, FrozenSimpleState):
         return {**(source.plan.weights if source.plan else {}), **source.tensors}, True
     if isinstance(source, Mapping):
-        tree = source if jax.tree.structure(source).num_nodes > 1 else dict(source)
+        tree = source if jax.tree_util.is_tree_node(type(source)) else dict(source)
         record, _ = split([("", tree)], module_hooks=False)
         return {**record.opaque, **record.leaves}, False  # What is no array must be refused, not skipped.
     return split([("", source)], module_hooks=False)[0].leaves, True
@@ -122,7 +123,7 @@ def _placed(name: str, leaf: Any, record: Record, placement: Placement) -> jax.A
 
 
 def _settled(array: jax.Array, struct: jax.ShapeDtypeStruct) -> jax.Array:
-    return array.astype(struct.dtype) if jax.typeof(array).weak_type else array
+    return without_memory(array.astype(struct.dtype) if jax.typeof(array).weak_type else array)
 
 
 def _modes(modes: Mapping[str, Any]) -> dict[str, Any]:

@@ -92,10 +92,11 @@ def _same(old: Any, new: Any) -> bool:
         return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
     if isinstance(old, list | tuple):
         return len(old) == len(new) and all(map(_same, old, new))
-    if isinstance(old, (set, *_SIMPLE)):
-        return bool(old == new)
-    # An optimizer's empty states are made anew at each step.
-    return not jax.tree.leaves(old) and bool(jax.tree.structure(old) == jax.tree.structure(new))
+    # On a cache hit, nnx.jit leaves behind the equal attributes of the module that it first traced.
+    try:
+        return not is_tensor(old) and bool(old == new)
+    except (TypeError, ValueError):  # It holds arrays.
+        return False
 
 
 def _undo(node: Any, entries: dict[Any, Any]) -> None:

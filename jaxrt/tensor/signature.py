@@ -17,6 +17,7 @@ class Signature:
     """Checks the inputs of a turn, and flattens them to one array for each of `specs`."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
+        self.structure: Any
         found, self.structure = jax.tree.flatten_with_path(tuple(inputs))
         self.specs = tuple(Spec.of(leaf) for _, leaf in found)
         self.places = tuple(f"input {path[0].idx}{jax.tree_util.keystr(path[1:])}" for path, _ in found)

@@ -1,4 +1,5 @@
 import dataclasses
+import fractions
 import functools
 
 import flax.linen as nn
@@ -233,3 +234,11 @@ def test_a_changed_attribute_is_noticed_at_any_depth(step, name):
     with pytest.raises(jaxrt.Error, match=f"attribute '{name}'"):
         jaxrt.Plan(step, "f32[2]", bind={"parts": parts})
     assert parts[0].books["own"].seen == []
+
+
+def test_an_attribute_that_a_jitted_block_swaps_for_its_equal_is_no_change():
+    block = nnx.jit(product)
+    for _ in range(2):
+        model = Stack(block)
+        model.config = fractions.Fraction(1, 3)
+        assert list(jaxrt.Plan(model, "f32[2,3]").weights) == ["w"]

@@ -80,9 +80,7 @@ def _cross_check(engine: Engine, stored: Stored, covered: Ranges) -> None:
         want = jax.jit(lambda *a, graph=graph: evaluate(graph, *a))(*arguments)
         got = jax.jit(stored)(*arguments)
         pairs = [({**engine.tensors, **updates}, outputs) for updates, outputs in (got, want)]
-        if not jax.tree.structure(pairs[0]) == jax.tree.structure(pairs[1]) or not jax.tree.all(
-            jax.tree.map(_agree, *pairs)
-        ):
+        if len(got[1]) != len(want[1]) or not jax.tree.all(jax.tree.map(_agree, *pairs)):
             raise _needs_sizes(covered, f"it computes something else at {format_sizes(sizes)}.")
 
 
