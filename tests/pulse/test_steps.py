@@ -151,3 +151,16 @@ def test_rules_can_be_added_from_outside(monkeypatch):
         lambda site, x: sliding(site, x, apply=lambda sides, frames: site.bind(frames), span=3)
     )
     check_streams(model)
+
+
+def test_a_stream_is_exact_up_to_its_limit_with_the_state_that_it_began_with():
+    def model(x):
+        i, j = positions(x)
+        return attend(temporal(x), ((j <= i) & (i - j < 3))[None])
+
+    stream, x = pulsed(model), weight(2, 32, 4)
+    assert 2**30 < stream.schedule.limit < 2**31
+    late = {**stream.states, POSITION: np.int32(stream.schedule.limit - 32)}
+    state, (got,) = jax.jit(lambda state: evaluate(stream.graph(32), {}, state, [x]))(late)
+    assert jax.tree.map(np.shape, state) == jax.tree.map(np.shape, late)
+    assert_close(got[:, 2:], jax.jit(model)(x)[:, 2:])

@@ -182,7 +182,7 @@ class _Proof:
                 diagonal = [scores.windows(row, row.shifted(shift)) for row in rows]
                 least = min(self.prover.bound(scores.signal, windows).least for windows in diagonal)
                 # An input that is added to the scores may be a mask itself.
-                doubted = self.prover.inputs_behind(scores.signal, diagonal[0]) and ceiling > -bounds.INF
+                doubted = self.prover.inputs_behind(scores.signal, diagonal[0])
                 if least >= ceiling and not doubted and (least > ceiling + MODERATE or least >= -MODERATE):
                     return least, False
         if ceiling < -2 * MODERATE:

@@ -26,7 +26,8 @@ def _call(site: Site, *inputs: Signal) -> list[Known]:
 @pulse_rule("cond")
 def _branch(site: Site, which: Signal, *inputs: Signal) -> list[Known]:
     """Every branch runs, so that each has its state whichever is chosen."""
-    bodies, bound = site.builder.family.bodies(site.operation), site.builder.prover.bound(which)
+    bodies = site.builder.family.bodies(site.operation)
+    bound = bounds.ANYTHING if which.learned else site.builder.prover.bound(which)
     if bound.least == bound.most:
         return site.builder.walk(bodies[int(min(max(bound.least, 0), len(bodies) - 1))], inputs)
 
