@@ -7,7 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrt.errors import InputError
-from jaxrt.models.layers import ACTIVATIONS, join_heads, layer_norm, look_up, positions, split_heads
+from jaxrt.models.layers import (
+    ACTIVATIONS,
+    join_heads,
+    layer_norm,
+    look_up,
+    positions,
+    split_heads,
+    traced_once,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +74,7 @@ class Block(nnx.Module):
         self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
         self.mlp_norm = layer_norm(config.width, config.epsilon, rngs)
 
-    @nnx.jit  # Equal blocks then share one trace.
+    @traced_once
     def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
         q, k, v = (split_heads(layer(x), self.config.heads) for layer in (self.query, self.key, self.value))
         x = self.attention_norm(x + self.out(join_heads(jax.nn.dot_product_attention(q, k, v, mask=visible))))

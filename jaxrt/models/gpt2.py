@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxrt.models.layers import ACTIVATIONS, join_heads, layer_norm, look_up, positions, split_heads
+from jaxrt.models.layers import (
+    ACTIVATIONS,
+    join_heads,
+    layer_norm,
+    look_up,
+    positions,
+    split_heads,
+    traced_once,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +67,7 @@ class Block(nnx.Module):
         self.up = nnx.Linear(config.width, config.mlp_width, rngs=rngs)
         self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
 
-    @nnx.jit  # Equal blocks then share one trace.
+    @traced_once
     def __call__(self, x: jax.Array) -> jax.Array:
         parts = jnp.split(self.qkv(self.attention_norm(x)), 3, axis=-1)
         q, k, v = (split_heads(part, self.config.heads) for part in parts)

@@ -1,7 +1,8 @@
 """What the transformer models have in common."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,25 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
+
+
+def traced_once(call: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Lets equal blocks share one trace of a method, if they hold nothing but parameters.
+
+    `nnx.jit` would write them back, which fails when a traced function closes over the model.
+    """
+
+    @partial(jax.jit, static_argnums=0)
+    def pure(definition: Any, parameters: Any, *inputs: jax.Array) -> jax.Array:
+        return call(nnx.merge(definition, parameters), *inputs)
+
+    @wraps(call)
+    def method(block: nnx.Module, *inputs: jax.Array) -> jax.Array:
+        definition, parameters, *others = nnx.split(block, nnx.Param, ..., graph=True)
+        result: jax.Array = call(block, *inputs) if any(others) else pure(definition, parameters, *inputs)
+        return result
+
+    return method
 
 
 def look_up(table: nnx.Embed, ids: jax.Array) -> jax.Array:

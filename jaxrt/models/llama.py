@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxrt.models.layers import ACTIVATIONS, join_heads, look_up, split_heads
+from jaxrt.models.layers import ACTIVATIONS, join_heads, look_up, split_heads, traced_once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class Block(nnx.Module):
         self.up = linear(config.width, config.mlp_width)
         self.down = linear(config.mlp_width, config.width)
 
-    @nnx.jit  # Equal blocks then share one trace.
+    @traced_once
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
         x = x + self.attention(self.attention_norm(x), cos, sin)
         h = self.mlp_norm(x)

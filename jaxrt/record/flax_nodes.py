@@ -32,9 +32,9 @@ def is_train_state(node: Any) -> bool:
 
 
 def is_box(node: Any) -> bool:
-    """Whether `node` is one of Linen's boxes, which give an array the names of mesh axes."""
+    """Whether `node` is one of Linen's boxes, such as `Partitioned`, which annotate an array."""
     meta = sys.modules.get("flax.core.meta")
-    return meta is not None and isinstance(node, meta.Partitioned)
+    return meta is not None and isinstance(node, meta.AxisMetadata) and hasattr(node, "value")
 
 
 def is_random(variable: Any) -> bool:
@@ -48,9 +48,9 @@ def declared_spec(variable: Any) -> Any:
     from flax import linen, nnx
 
     if isinstance(variable, linen.LogicallyPartitioned):
-        return linen.logical_to_mesh_axes(variable.names, variable.rules) or None
+        return linen.spmd.logical_to_mesh_axes(variable.names, variable.rules) or None
     if is_box(variable):
-        return variable.get_partition_spec() or None
+        return getattr(variable, "get_partition_spec", tuple)() or None
     return nnx.get_partition_spec(variable).get_raw_value() or None
 
 

@@ -43,7 +43,14 @@ class Closure:
         holders = (x if isinstance(x, dict) else getattr(x, "__dict__", None) for _, x in nodes)
         contents = [(holder, dict(holder)) for holder in holders if isinstance(holder, dict)]
         draws = [(name, x, flax_nodes.linen_draws(x)) for name, x in nodes if flax_nodes.is_bound_linen(x)]
-        yield
+        modules = [(x, dict(vars(x))) for _, x in nodes if flax_nodes.is_nnx(x) and hasattr(x, "__dict__")]
+        try:
+            yield
+        except Error:
+            # An NNX transform empties a module before it finds that it may not fill it in again.
+            for module, attributes in modules:
+                vars(module).update(attributes)
+            raise
         changed = [f"draws from {name!r}" for name, x, count in draws if flax_nodes.linen_draws(x) != count]
         for name, array in _arrays(_reachable(self._fn) if before else ()).items():
             if isinstance(array, jax.core.Tracer) and before.get(name, array) is not array:

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxrt
 from jaxrt import InputError
 from tests.models import tiny
 
@@ -34,3 +35,9 @@ def test_a_length_past_the_position_table_raises_or_is_nan_when_symbolic():
         jax.jit(model.__call__)(ids)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1,T"), np.int32)
     assert np.isnan(jax.export.export(jax.jit(model.__call__))(spec).call(ids)[0, 4]).all()
+
+
+def test_a_traced_function_may_close_over_a_model():
+    model = tiny.llama()
+    plan = jaxrt.Plan(lambda ids: model(ids)[:, -1], "i32[1,T]")
+    assert len(plan.weights) == len(jaxrt.flatten_state(model).tensors)

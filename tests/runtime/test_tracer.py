@@ -242,3 +242,10 @@ def test_an_attribute_that_a_jitted_block_swaps_for_its_equal_is_no_change():
         model = Stack(block)
         model.config = fractions.Fraction(1, 3)
         assert list(jaxrt.Plan(model, "f32[2,3]").weights) == ["w"]
+
+
+def test_a_closed_over_module_that_is_refused_stays_whole():
+    model = Stack(nnx.jit(product))
+    with pytest.raises(jaxrt.Error, match="bind="):
+        jaxrt.Plan(lambda x: model.wrap(model, x), "f32[B,3]")
+    assert_allclose(model(XS[0]), Stack(product)(XS[0]), atol=1e-6)
