@@ -19,7 +19,7 @@ def fitted(values: Mapping[str, Any], wanted: Mapping[str, Any], kind: str) -> d
         arrays[name] = conform(value, wanted[name].dtype, f"the {kind} {name!r}")
         if arrays[name].shape != wanted[name].shape:
             raise InputError(
-                f"the {kind} {name!r} has shape {arrays[name].shape}, but the plan needs {wanted[name].shape}."
+                f"the {kind} {name!r} has shape {arrays[name].shape}; the plan needs {wanted[name].shape}."
             )
     return arrays
 
