@@ -33,7 +33,8 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0].replace("sklearn", "scikit-learn")
         raise Error(
-            f"{purpose} needs the `{module}` package ({error}). "
-            f"Install jaxrt with its `{extra}` extra: pip install '.[{extra}]' in its folder."
+            f"{purpose} needs the `{package}` package ({error}). "
+            f"Install jaxrt with its `{extra}` extra, or run: pip install {package}"
         ) from error

@@ -1,6 +1,7 @@
 """Opens any source of tensors."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jaxrt.formats.paths import PathLike, absolute, inside, is_remote
 from jaxrt.formats.span import File, Span
 from jaxrt.formats.tree import read_tree
 
+_HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*")
 _READERS: dict[str, Callable[[Span], Contents]] = {
     "gguf": gguf.read,
     "hdf5": keras.read,
@@ -55,11 +57,14 @@ def open_checkpoint(source: PathLike | Sequence[PathLike] | Mapping[Any, Any]) -
 
 
 def _located(source: PathLike) -> Any:
-    return (
-        hub.download(source)
-        if isinstance(source, str) and source.startswith(hub.SCHEME)
-        else absolute(source)
-    )
+    if isinstance(source, str) and source.startswith(hub.SCHEME):
+        return hub.download(source)
+    path = absolute(source)
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not os.path.lexists(path.parent):
+        raise CheckpointError(
+            f'cannot read {path}: No such file or directory. If it is on the hub, pass "hf://{source}".'
+        )
+    return path
 
 
 def _read_path(path: Any) -> Contents:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ class Binding:
         """The binding, and the record that has its leaves."""
         owner, invoke = _owner(fn)
         _check(owner, fn, bind or {})
+        _warn_if_swapped(fn, list(bind or {}))
         roots = [("", owner), *(bind or {}).items(), *([] if carry is NO_CARRY else [("carry", carry)])]
         return cls(invoke, roots, carry is not NO_CARRY), split(roots, module_hooks=False)[0]
 
@@ -102,6 +104,8 @@ def _owner(fn: Any) -> tuple[Any, Callable[..., Any]]:
 def _check(owner: Any, fn: Any, bind: Mapping[str, Any]) -> None:
     if not callable(fn):
         raise Error(f"a plan needs a model or a function, and a {type(fn).__name__} cannot be called.")
+    if isinstance(fn, type) and "__call__" in dir(fn):
+        raise Error(f"{fn.__name__} is a class. Build the model, and pass that to the plan.")
     while isinstance(fn, functools.partial):
         fn = fn.func
     if flax_nodes.is_linen(owner) and owner.scope is None and getattr(fn, "__name__", "") != "apply":
@@ -116,3 +120,19 @@ def _check(owner: Any, fn: Any, bind: Mapping[str, Any]) -> None:
                 f"bind[{key!r}] is a TrainState, which cannot be written in place, so it would never train. "
                 "Pass it as carry= and return (state, outputs); to only read it, bind its params."
             )
+
+
+def _warn_if_swapped(fn: Any, names: Sequence[str]) -> None:
+    """Two models of one class, such as a teacher and a student, would change places without an error."""
+    try:
+        parameters = list(inspect.signature(fn).parameters)[: len(names)]
+    except (TypeError, ValueError):  # Not every callable has a signature.
+        return
+    for name, parameter in zip(names, parameters, strict=False):
+        if name != parameter and name in parameters:
+            warnings.warn(
+                f"bind is passed in order, so the parameter `{parameter}` gets bind[{name!r}]. "
+                f"List bind in the function's order: {', '.join(parameters)}.",
+                stacklevel=5,
+            )
+            return

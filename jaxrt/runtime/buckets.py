@@ -112,6 +112,8 @@ def _highest(ranges: Ranges) -> dict[str, int]:
 
 
 def _checked(model: Model, limits: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
+    if not isinstance(limits, Mapping):
+        raise InputError('buckets must map symbols to sizes, as in buckets={"T": [32, 128]}.')
     checked = {}
     for symbol, sizes in limits.items():
         if not isinstance(sizes, Sequence | np.ndarray) or not len(sizes):

@@ -87,6 +87,11 @@ def _decide(
     keep: Patterns,
     ignore: Patterns,
 ) -> tuple[Assignment, Report]:
+    if isinstance(like, type):
+        raise CheckpointError(
+            f"`like` is the class {like.__name__}, and must be an instance. "
+            f"nnx.eval_shape(lambda: {like.__name__}(...)) makes one that takes no memory."
+        )
     if prefix is not None:
         prefix = prefix.strip(".")
     leaves = checkpoint.leaves()

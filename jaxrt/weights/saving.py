@@ -46,6 +46,10 @@ def save(
 
     If the leaves are sharded across processes, every process calls this.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(
+            f"save takes the path and then the model, but got a {type(path).__name__} first."
+        )
     layouts, described = Layouts.parse(layout, "torch"), describe(model)
     values = {name: leaf.value for name, leaf in described.leaves.items()}
     _check_present(path, values)

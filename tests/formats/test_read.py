@@ -188,3 +188,10 @@ def test_the_limit_on_tensors_holds_in_every_format(kind, tmp_path, monkeypatch)
     WRITERS[kind](tmp_path / "m", ARRAYS)
     monkeypatch.setattr(limits, "MAX_TENSORS", 2)
     assert_refused(tmp_path / "m", "3 tensors or more, over the limit of 2")
+
+
+def test_a_bare_hub_id_is_told_its_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_refused("owner/name", 'No such file.*pass "hf://owner/name"')
+    (tmp_path / "owner").mkdir()
+    assert_refused("owner/name", "No such file or directory$")

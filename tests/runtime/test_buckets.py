@@ -180,3 +180,8 @@ def test_buckets_can_be_made_under_a_profiler():
     with cProfile.Profile():
         plan = jaxrt.Plan(jnp.mean, "f32[T]", buckets={"T": [8]})
     assert plan.run(np.ones(3)) == 1
+
+
+def test_buckets_without_a_symbol_are_refused():
+    with pytest.raises(jaxrt.InputError, match="must map symbols to sizes"):
+        jaxrt.Plan(jnp.tanh, "f32[T]", buckets=[8, 32])

@@ -345,3 +345,8 @@ def test_match_reads_no_data():
         for name, a in example("language_model")[0].items()
     }
     assert jaxrt.match(source, nnx.eval_shape(lambda: LanguageModel(stacked=False))).fits
+
+
+def test_a_class_is_refused_in_place_of_a_model():
+    with pytest.raises(CheckpointError, match="the class Chain, and must be an instance"):
+        jaxrt.load(torch_mlp(), Chain)

@@ -104,3 +104,8 @@ def test_a_refused_save_leaves_the_old_file(tmp_path):
     with pytest.raises(CheckpointError, match="'kernel' has been deleted"):
         jaxrt.save(path, broken)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_pytorchs_order_of_arguments_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match="the path and then the model, but got a dict first"):
+        jaxrt.save({"w": np.ones(2)}, tmp_path / "model.npz")

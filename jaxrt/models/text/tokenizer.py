@@ -76,6 +76,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, framed: bool = True) -> list[int]:
         """The ids of `text`. With `framed`, they include what the model expects round it, such as `[CLS]`."""
+        if not isinstance(text, str):
+            raise InputError(f"encode takes one text, not a {type(text).__name__}. Call it for each.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -92,6 +94,8 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
+        if len(ids) and getattr(ids[0], "ndim", isinstance(ids[0], Sequence)):
+            raise InputError("decode takes one sequence of ids, not a batch. Call it for each row.")
         return str(self._inner.decode(ids, skip_special_tokens=True))
 
 

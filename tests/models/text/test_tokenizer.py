@@ -109,3 +109,14 @@ def test_a_template_has_what_those_on_the_hub_use():
 def test_a_template_that_leaves_the_sandbox_or_fails_is_an_error(template, message):
     with pytest.raises(InputError, match=message):
         Tokenizer(folders.byte_tokenizer(), template=template).encode_chat(CHAT)
+
+
+def test_a_batch_is_refused_where_one_text_is_wanted(tmp_path):
+    tokenizer = Tokenizer.from_pretrained(folders.write_talker(tmp_path))
+    ids = tokenizer.encode("hé")
+    assert (tokenizer.decode(np.array(ids)), tokenizer.decode([])) == ("hé", "")
+    with pytest.raises(InputError, match="one text, not a list"):
+        tokenizer.encode(["hé"])
+    for batch in ([ids], np.array([ids])):
+        with pytest.raises(InputError, match="not a batch"):
+            tokenizer.decode(batch)
