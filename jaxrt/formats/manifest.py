@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,6 +20,7 @@ from jaxrt.formats.checkpoint import Contents, join
 from jaxrt.formats.limits import blame
 from jaxrt.formats.notes import KEY, carrier, check_version
 from jaxrt.tensor import RawTensor, SrcDtype
+from jaxrt.tensor.keys import is_key
 from jaxrt.tensor.memory import bytes_of
 
 VERSION = 1
@@ -61,10 +63,8 @@ def encode(groups: Mapping[str, Mapping[str, Any]], fields: Mapping[str, Any]) -
 
 
 def _encode_leaf(name: str, array: Any) -> tuple[Any, dict[str, Any]]:
-    import jax
-
     leaf: dict[str, Any] = {"name": name}
-    if isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if isinstance(array, jax.Array) and is_key(array):
         leaf["key_impl"] = str(jax.random.key_impl(array))
         array = jax.random.key_data(array)
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrt.graph import Graph, Value, evaluate
 from jaxrt.pulse.contract import Ending, Pulsed, Timing
+from jaxrt.tensor.keys import is_key
 
 
 def agrees(pulsed: Pulsed, weights: Mapping[str, Any], whole: Graph, length: int, ending: Ending) -> bool:
@@ -46,7 +47,7 @@ def agrees(pulsed: Pulsed, weights: Mapping[str, Any], whole: Graph, length: int
 
 
 def _draw(rng: np.random.Generator, like: Value, positive: bool) -> Any:
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+    if is_key(like):
         return jax.random.split(jax.random.key(0, dtype=like.dtype), like.shape)
     if jnp.issubdtype(like.dtype, jnp.inexact):
         return (rng.uniform(0.1, 1, like.shape) if positive else rng.normal(size=like.shape)).astype(

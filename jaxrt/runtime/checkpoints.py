@@ -16,11 +16,11 @@ import jax
 from jaxrt.errors import CheckpointError, Error
 from jaxrt.formats import read_state
 from jaxrt.formats.run import Run
-from jaxrt.runtime.placement import is_key
 from jaxrt.runtime.plan import Plan
 from jaxrt.runtime.session import BaseSession, Session
 from jaxrt.runtime.state import FrozenSimpleState
 from jaxrt.runtime.stored import to_saved
+from jaxrt.tensor.keys import is_key
 
 
 class Checkpoints:

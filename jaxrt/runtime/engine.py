@@ -15,9 +15,10 @@ from jaxrt.runtime.buckets import Buckets
 from jaxrt.runtime.cache import Cache
 from jaxrt.runtime.model import Model, Trace
 from jaxrt.runtime.packing import Layout
-from jaxrt.runtime.placement import Placement, is_key
+from jaxrt.runtime.placement import Placement
 from jaxrt.runtime.program import Program, Runnable
 from jaxrt.runtime.weights import Weights
+from jaxrt.tensor.keys import is_key, unwrap_key
 
 PROGRAMS = 64
 """How many compiled programs a plan keeps."""
@@ -76,7 +77,7 @@ class Engine:
         for name, leaf in tensors.items():
             if is_key(leaf) or (name in self.model.random and not name.endswith("count")):
                 entropy = np.random.SeedSequence([int(seed), zlib.crc32(name.encode())])
-                like = jax.random.key_data(leaf) if is_key(leaf) else leaf
+                like = unwrap_key(leaf)
                 data: Any = entropy.generate_state(like.size).reshape(like.shape)
                 impl = jax.random.key_impl(leaf) if is_key(leaf) else None
                 fresh[name] = jax.random.wrap_key_data(data, impl=impl) if impl else data

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxrt.graph import Graph, evaluate, trace
-from jaxrt.runtime.placement import Placement, is_key, is_split, to_host, wrap_key
+from jaxrt.runtime.placement import Placement, is_split, to_host
+from jaxrt.tensor.keys import is_key, unwrap_key, wrap_key
 
 SMALL = 16 * 1024
 """Up to this many bytes, copying a leaf in and out of a buffer costs less than passing it alone."""
@@ -100,9 +101,7 @@ class Layout:
 
         def data(slot: _Slot) -> Any:
             leaf = jnp.asarray(updates.get(slot.name, leaves[slot.name]))
-            return _bits_as(
-                (jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel(), _holder(slot.dtype)
-            )
+            return _bits_as(unwrap_key(leaf).ravel(), _holder(slot.dtype))
 
         changed = {
             buffer: lax.concatenate(list(map(data, slots)), 0)

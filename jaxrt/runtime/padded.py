@@ -10,7 +10,7 @@ import numpy as np
 from jaxrt.graph import Graph, Value, read, trace
 from jaxrt.graph.padding import Sizes, run_padded, size_at
 from jaxrt.runtime.model import Trace
-from jaxrt.runtime.placement import is_key
+from jaxrt.tensor.keys import is_key
 
 
 class Padded:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxrt.errors import Error, InputError
 from jaxrt.tensor import Signature
+from jaxrt.tensor.keys import is_key, unwrap_key, wrap_key
 
 AUTO = "jax.sharding.Mesh(devices, names) has Auto axes, on which XLA works out the shardings."
 
@@ -169,22 +169,9 @@ def mesh_of(arrays: Iterable[Any]) -> Mesh | None:
     return None
 
 
-def is_key(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
-
-
-def wrap_key(data: Any, dtype: Any) -> jax.Array:
-    """Typed keys of `dtype` from their uint32 data."""
-    impls = []
-    jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), dtype))
-    keys: jax.Array = jax.random.wrap_key_data(data, impl=impls[0])
-    return keys
-
-
 def to_host(array: Any) -> np.ndarray[Any, Any]:
     """The whole of an array as NumPy data; for keys, their uint32 data."""
-    if is_key(array):
-        array = jax.random.key_data(array)
+    array = unwrap_key(array)
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         from jax.experimental import multihost_utils
 

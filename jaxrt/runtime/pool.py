@@ -13,10 +13,10 @@ import numpy as np
 from jaxrt.errors import Error, InputError
 from jaxrt.runtime.moment import Moment
 from jaxrt.runtime.packing import Buffers
-from jaxrt.runtime.placement import is_key
 from jaxrt.runtime.program import Runnable
 from jaxrt.runtime.state import FrozenSimpleState, SessionState
 from jaxrt.tensor import Shapes
+from jaxrt.tensor.keys import is_key
 
 
 @dataclass(frozen=True, eq=False)

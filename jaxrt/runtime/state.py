@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jaxrt.errors import Error
-from jaxrt.runtime.placement import is_key, to_host
+from jaxrt.runtime.placement import to_host
+from jaxrt.tensor.keys import is_key
 
 T = TypeVar("T")
 _FIELDS = ("inputs", "resolved_symbols", "tensors", "states", "turns")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jaxrt.errors import CheckpointError, require
 from jaxrt.tensor.dtypes import SrcDtype
+from jaxrt.tensor.keys import unwrap_key
 from jaxrt.tensor.memory import aligned_bytes, aligned_copy, bytes_of
 
 _MAX_RANK = 64  # NumPy's own limit
@@ -58,10 +59,7 @@ class RawTensor:
     def from_array(cls, name: str, array: Any) -> "RawTensor":
         """Describes a NumPy or JAX array without copying it yet. A PRNG key is its uint32 data."""
         if not isinstance(array, np.ndarray | np.generic):
-            import jax
-
-            if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-                array = jax.random.key_data(array)
+            array = unwrap_key(array)
         raw = cls(name, array.shape, SrcDtype.of(array.dtype), lambda: aligned_copy(np.asarray(array)))
         raw.origin = array
         return raw

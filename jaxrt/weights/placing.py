@@ -10,9 +10,9 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jaxrt.errors import CheckpointError
 from jaxrt.record import is_tensor
+from jaxrt.tensor.keys import is_key
 from jaxrt.tensor.memory import aligned_copy
 from jaxrt.weights.layers import Leaf
-from jaxrt.weights.model import is_key
 from jaxrt.weights.rules import Array
 
 

@@ -17,6 +17,7 @@ from jaxrt.pulse.signal import Clock, Leaf, Refusal, Signal, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule
 from jaxrt.pulse.step import Step, cut
 from jaxrt.pulse.views import masked, result_of, stateful
+from jaxrt.tensor.keys import unwrap_key
 
 _RUNNING: dict[str, Callable[..., Any]] = {
     "cumsum": lax.add,
@@ -123,14 +124,14 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
             results = evaluate(body, {}, {}, [*fixed, *carry, *row])[1]
             return results[:carried], results[carried:]
 
-        carry = [_unpacked(step.state[leaf], x) for leaf, x in zip(leaves, firsts, strict=True)]
+        carry = [_wrapped(step.state[leaf], x) for leaf, x in zip(leaves, firsts, strict=True)]
         # A constant first carry is the leaf's initial value, unless junk frames come before frame 0.
         frames = step.frames(window) if window.start < 0 else None
         if frames is None:
             carry = restarted(step.position == 0, carry, False)
         advance = step.pulses * window.rate
         carry, ys = _loop(iterate, carry, (frames, xs), 0, advance)
-        step.updates.update(zip(leaves, map(_packed, carry), strict=True))
+        step.updates.update(zip(leaves, map(unwrap_key, carry), strict=True))
         if window.size > advance:
             _, ahead = _loop(iterate, carry, (frames, xs), advance, window.size)
             ys = [lax.concatenate(pair, 0) for pair in zip(ys, ahead, strict=True)]
@@ -159,11 +160,7 @@ def _initial(first: Signal, start: Any) -> np.ndarray:
     return np.zeros(data.shape, data.dtype)
 
 
-def _packed(x: Any) -> Any:
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-
-
-def _unpacked(data: Any, like: Signal) -> Any:
+def _wrapped(data: Any, like: Signal) -> Any:
     return data if isinstance(like.dtype, np.dtype) else jax.random.wrap_key_data(data, dtype=like.dtype)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrt.errors import CheckpointError, Error
-from jaxrt.runtime.placement import is_key
+from jaxrt.tensor.keys import is_key
 
 
 def encode_structure(structure: Any, *, records: bool) -> Any:

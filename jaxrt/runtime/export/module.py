@@ -20,7 +20,7 @@ from jaxrt.graph import Graph, Value, evaluate, prune, struct, substitute
 from jaxrt.graph.rewrite import has_effects
 from jaxrt.graph.source import source
 from jaxrt.runtime.export.encoding import decode_dtype, encode_dtype
-from jaxrt.runtime.placement import is_key, wrap_key
+from jaxrt.tensor.keys import is_key, unwrap_key, wrap_key
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -39,10 +39,10 @@ def store(graph: Graph, constraints: Sequence[str] = ()) -> tuple[bytes, dict[st
         typed = iter(map(_typed, arrays, (value.dtype for value in arguments)))
         weights, state = ({name: next(typed) for name in names} for names in (graph.weights, graph.state))
         updates, outputs = evaluate(graph, weights, state, list(typed))
-        return [_plain(jnp.asarray(array)) for array in (*updates.values(), *outputs)]
+        return [unwrap_key(jnp.asarray(array)) for array in (*updates.values(), *outputs)]
 
     try:
-        plain = [jax.eval_shape(_plain, struct(value)) for value in arguments]
+        plain = [jax.eval_shape(unwrap_key, struct(value)) for value in arguments]
         with _without_file_names():
             exported = jax.export.export(jax.jit(flat, keep_unused=True), platforms=PLATFORMS)(*plain)
     except (NotImplementedError, ValueError) as error:
@@ -106,7 +106,9 @@ class Stored:
             *inputs,
         )
         dtypes = (decode_dtype(dtype) for dtype, _ in facts["arguments"])
-        arrays = [_plain(x) if is_key(x) else x.astype(dtype) for x, dtype in zip(given, dtypes, strict=True)]
+        arrays = [
+            unwrap_key(x) if is_key(x) else x.astype(dtype) for x, dtype in zip(given, dtypes, strict=True)
+        ]
         plain = _call_p.bind(*arrays, call=self._call)
         results = [
             _typed(x, decode_dtype(dtype)) for x, (dtype, _) in zip(plain, facts["results"], strict=True)
@@ -120,7 +122,7 @@ class Stored:
 
         def plain(dtype: str, shape: list[str]) -> Any:
             dims = jax.export.symbolic_shape(",".join(shape), scope=scope) if shape else ()
-            return jax.eval_shape(_plain, jax.ShapeDtypeStruct(dims, decode_dtype(dtype)))
+            return jax.eval_shape(unwrap_key, jax.ShapeDtypeStruct(dims, decode_dtype(dtype)))
 
         arguments, results = (
             [plain(*entry) for entry in self.facts[key]] for key in ("arguments", "results")
@@ -144,10 +146,6 @@ class Stored:
             f"jax {jax.__version__} cannot run this exported plan: {cause}. "
             f"Install jax=={self.facts['jax']}, which wrote it, or export the plan anew."
         )
-
-
-def _plain(array: Any) -> Any:
-    return jax.random.key_data(array) if is_key(array) else array
 
 
 def _typed(array: Any, dtype: Any) -> Any:

@@ -15,11 +15,12 @@ from jaxrt.runtime.export.module import Stored
 from jaxrt.runtime.export.streams import StoredStream
 from jaxrt.runtime.export.turns import load_turn
 from jaxrt.runtime.model import Trace
-from jaxrt.runtime.placement import Placement, wrap_key
+from jaxrt.runtime.placement import Placement
 from jaxrt.runtime.plan import Plan
 from jaxrt.runtime.streaming.plan import PulsedPlan
 from jaxrt.runtime.weights import Weights
 from jaxrt.tensor import Signature, Spec, format_sizes
+from jaxrt.tensor.keys import wrap_key
 from jaxrt.tensor.symbols import Dim
 
 

@@ -13,9 +13,10 @@ from jaxrt.runtime.engine import Engine
 from jaxrt.runtime.export.encoding import decode_structure, encode_structure
 from jaxrt.runtime.export.module import Stored, store
 from jaxrt.runtime.model import Trace
-from jaxrt.runtime.placement import is_key, to_host
+from jaxrt.runtime.placement import to_host
 from jaxrt.runtime.symbolic import Ranges, symbolic_trace
 from jaxrt.tensor import format_sizes
+from jaxrt.tensor.keys import is_key
 
 
 def ranges(symbols: Sequence[str], sizes: Mapping[str, Any]) -> Iterator[Ranges]:
