@@ -77,7 +77,7 @@ def test_inputs_and_outputs_without_time():
 
 def test_the_pure_step_scans_and_spoils_what_a_push_would_refuse(attending):
     x = sequence(41)
-    _, ys = jax.lax.scan(attending.step, attending.init(), jnp.asarray(x.swapaxes(0, 1)[:, None]))
+    _, ys = jax.jit(lambda xs: jax.lax.scan(attending.step, attending.init(), xs))(x.swapaxes(0, 1)[:, None])
     assert_allclose(ys[:40, 0, 0], attend(x)[0, :40], atol=1e-5)
     assert np.isnan(ys[40]).all()
 

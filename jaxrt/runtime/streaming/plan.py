@@ -85,6 +85,7 @@ class PulsedPlan(Plan):
     def run(self, *inputs: Any) -> Any:
         """The outputs for a whole sequence, through a stream."""
         stream = self.session()
+        structure: Any
         head, structure = jax.tree.flatten(stream.push(*inputs))
         pieces = zip(
             head, jax.tree.leaves(stream.flush()), self._streams.example.schedule.outputs, strict=True
@@ -121,8 +122,9 @@ class PulsedPlan(Plan):
     def init(self, **sizes: int) -> SessionState:
         """The initial state, for `step`, at these sizes of the symbols other than time."""
         streams = self._streams
-        variant = streams.variant({**streams.example.sizes, **streams.signature.check_sizes(sizes)})
-        return streams.show(streams.start(variant))
+        with jax.core.eval_context():  # The caller may be under `jit`.
+            variant = streams.variant({**streams.example.sizes, **streams.signature.check_sizes(sizes)})
+            return streams.show(streams.start(variant))
 
     def pulse(self, symbol: str, size: int, capacity: int | None = None) -> NoReturn:
         raise PulseError(
@@ -200,7 +202,7 @@ def _pure_trace(streams: Streams, sizes: Mapping[str, int]) -> Trace:
 def _spoiled(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.inexact):
         return jnp.asarray(jnp.nan, dtype)
-    return jnp.asarray(jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else False, dtype)
+    return jnp.asarray(np.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else False, dtype)
 
 
 def _check(engine: Engine, symbol: str, size: int, capacity: int | None) -> None:
