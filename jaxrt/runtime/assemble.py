@@ -15,13 +15,13 @@ from jaxrt.runtime import closures
 from jaxrt.runtime.binding import Binding
 from jaxrt.runtime.buckets import Buckets
 from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.footprint import without_memory
 from jaxrt.runtime.leaves import fitted
 from jaxrt.runtime.placement import Placement, check_split, mesh_of
 from jaxrt.runtime.session import BaseSession
 from jaxrt.runtime.state import FrozenSimpleState
 from jaxrt.runtime.tracer import Tracer
 from jaxrt.runtime.weights import Weights
-from jaxrt.runtime.zeros import without_memory
 from jaxrt.tensor import Signature
 
 _MODES = {"weight_dtype": ("bfloat16", "int8"), "compute_dtype": ("bfloat16",)}

@@ -10,6 +10,7 @@ from jaxrt.errors import Error, InputError
 from jaxrt.graph import Graph, evaluate
 from jaxrt.graph.liveness import Liveness
 from jaxrt.optimize import Target, optimize
+from jaxrt.runtime.footprint import make_room
 from jaxrt.runtime.lanes import with_pause
 from jaxrt.runtime.model import Trace
 from jaxrt.runtime.packing import Buffers, Layout, with_packed_state
@@ -66,6 +67,7 @@ class Program:
         )
         with placement.scope():
             self.executable = jitted.trace(*weight_layout.buffers.values(), *varying).lower().compile()
+        make_room(sum(graph.state[names[index]].nbytes for index in self.donated))
 
 
 class Runnable:

@@ -47,8 +47,7 @@ def describe(tree: Any) -> Model:
         name: _leaf(name, abstract.get(id(value), value), name in record.random)
         for name, value in record.leaves.items()
     }
-    boxes = _boxes(tree)
-    places = {boxes.get(name, name): leaf for name, leaf in leaves.items()} | _ties(parts, leaves)
+    places = leaves | _ties(parts, leaves)
     collections = () if flax_nodes.is_nnx(tree) else _collections(places)
     layers = {"": Layer("")}
     for name, leaf in places.items():
@@ -77,19 +76,6 @@ def _nnx_parts(tree: Any) -> list[tuple[str, Any]]:
     found = jax.tree.leaves_with_path(tree, is_leaf=flax_nodes.is_nnx)
     roots = [(path_name(path), node) for path, node in found if flax_nodes.is_nnx(node)]
     return [part for name, root in roots for part in nnx_layers.parts(root, name)]
-
-
-def _boxes(tree: Any) -> dict[str, str]:
-    """Linen's `Partitioned` boxes add `.value` to a leaf's name. These are the names without it."""
-    if (meta := sys.modules.get("flax.core.meta")) is None or flax_nodes.is_nnx(tree):
-        return {}
-
-    def is_box(node: Any) -> bool:
-        return isinstance(node, meta.AxisMetadata)
-
-    variables = tree.variables if flax_nodes.is_bound_linen(tree) else tree
-    found = jax.tree.leaves_with_path(variables, is_leaf=lambda node: is_box(node) or flax_nodes.is_nnx(node))
-    return {f"{path_name(path)}.value": path_name(path) for path, node in found if is_box(node)}
 
 
 def _ties(parts: list[tuple[str, Any]], leaves: dict[str, Leaf]) -> dict[str, Leaf]:

@@ -23,7 +23,7 @@ class Data:
     def __init__(self, rows: tuple[Any, Any], held_out: tuple[Any, Any], size: int, seed: int) -> None:
         self._rows, self._size, self._seed = rows, size, seed
         self.held_out = _typed(*held_out)
-        self.identity = f"{hashlib.sha256(np.ascontiguousarray(rows[0])).hexdigest()[:16]}, batch {size}"
+        self.identity = f"{hashlib.sha256(np.ascontiguousarray(rows[0]).data).hexdigest()[:16]}, batch {size}"
 
     def batch(self, step: int) -> tuple[Any, Any]:
         """The inputs and labels for a step, counted from 0."""

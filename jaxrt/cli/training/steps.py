@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
@@ -16,7 +17,6 @@ def score(model: Any, x: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
 
 def train_step(model: Any, optimizer: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
     """Updates the model and the optimizer, and returns the loss before the update."""
-    loss: jax.Array
     loss, gradients = nnx.value_and_grad(lambda model: score(model, x, labels)["loss"])(model)
     optimizer.update(model, gradients)
-    return loss
+    return jnp.asarray(loss)
