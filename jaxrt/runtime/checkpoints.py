@@ -198,7 +198,9 @@ def _settle() -> None:
         try:
             checkpoints.wait()
         except Exception as error:
-            print(f"jaxrt: the last save failed: {error}", file=sys.stderr)
+            print(
+                f"jaxrt: the last save failed: {error}. Use Checkpoints in a `with` block.", file=sys.stderr
+            )
 
 
 # Orbax needs thread pools, which refuse new work before `atexit` runs. This hook runs ahead of theirs.

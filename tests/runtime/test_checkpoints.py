@@ -308,6 +308,8 @@ checkpoints.save(session)
 def test_a_full_disk_fails_the_next_call_and_a_last_save_outlives_the_script(tmp_path):
     command = [sys.executable, "-c", FULL_DISK, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.splitlines() == [f"cannot write {tmp_path / '1'}: File too large", "[0] 0"]
-    assert names(tmp_path) == ["1"]
+    if (3, 12) <= sys.version_info < (3, 12, 3):  # These can start no thread while they exit.
+        assert "the last save failed" in result.stderr and "0" in names(tmp_path)
+    else:
+        assert (result.returncode, result.stderr, names(tmp_path)) == (0, "", ["1"])
