@@ -1,6 +1,6 @@
 """Everything that differs between the supported versions of JAX."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -10,3 +10,10 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def expansion(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any] | None:
+    """The function that a high-level primitive stands for. JAX 0.12 traces `searchsorted` as one."""
+    if primitive.name != "call_hi_primitive":
+        return None
+    return lambda *arguments: primitive.to_lojax(*arguments, **params)

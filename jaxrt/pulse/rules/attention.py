@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxrt.graph.kinds import neutral
 from jaxrt.pulse import bounds
 from jaxrt.pulse.band import FARTHEST, Band, largest, pulse_of
 from jaxrt.pulse.bounds import MODERATE
 from jaxrt.pulse.prover import Prover, Trust, may_be_mask
 from jaxrt.pulse.rules.framewise import dropping
-from jaxrt.pulse.rules.windows import neutral
 from jaxrt.pulse.signal import Clock, Refusal, Signal, Window, Windows, place
 from jaxrt.pulse.site import AxisMap, Site, pulse_rule
 from jaxrt.pulse.step import Step, choose

@@ -10,9 +10,9 @@ from jax import lax
 
 from jaxrt.graph import evaluate
 from jaxrt.graph.compat import scan_counts
+from jaxrt.graph.kinds import neutral
 from jaxrt.pulse import bounds
 from jaxrt.pulse.rules.edges import number
-from jaxrt.pulse.rules.windows import neutral
 from jaxrt.pulse.signal import Clock, Leaf, Refusal, Signal, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule
 from jaxrt.pulse.step import Step, cut

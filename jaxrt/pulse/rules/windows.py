@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
+from jaxrt.graph.kinds import neutral
 from jaxrt.pulse.rules.edges import number, spread_out
 from jaxrt.pulse.signal import Signal, Window, Windows
 from jaxrt.pulse.site import Site, pulse_rule
@@ -103,16 +101,3 @@ def _pooling(site: Site, x: Signal, *others: Signal) -> Signal | list[Signal]:
         spread=int(params["base_dilation"][axis]),
         fill=number(site, others[0]) if others else neutral(site.operation.kind.rsplit("_", 1)[1], x.dtype),
     )
-
-
-def neutral(reduction: str, dtype: Any) -> np.ndarray:
-    """The value that changes no `sum`, `prod`, `max`, `min`, `logsumexp`, `and`, `or` or `xor`."""
-    if reduction in ("sum", "or", "xor", "prod"):
-        return np.asarray(reduction == "prod").astype(dtype)
-    if reduction == "and":
-        return ~np.zeros((), dtype)
-    if dtype == np.bool_:
-        return np.asarray(reduction == "min")
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.asarray(np.iinfo(dtype).max if reduction == "min" else np.iinfo(dtype).min, dtype)
-    return np.asarray(np.inf if reduction == "min" else -np.inf, dtype)
