@@ -1,5 +1,10 @@
 """Families of primitives that several passes treat alike."""
 
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz
     complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2
@@ -11,3 +16,16 @@ _ELEMENTWISE = """
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 """Each element of the result depends only on the same element of each input."""
+
+
+def neutral(reduction: str, dtype: Any) -> np.ndarray:
+    """The value that changes no `sum`, `prod`, `max`, `min`, `logsumexp`, `and`, `or` or `xor`."""
+    if reduction in ("sum", "or", "xor", "prod"):
+        return np.asarray(reduction == "prod").astype(dtype)
+    if reduction == "and":
+        return ~np.zeros((), dtype)
+    if dtype == np.bool_:
+        return np.asarray(reduction == "min")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(np.iinfo(dtype).max if reduction == "min" else np.iinfo(dtype).min, dtype)
+    return np.asarray(np.inf if reduction == "min" else -np.inf, dtype)

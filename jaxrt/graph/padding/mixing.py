@@ -3,43 +3,32 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
+from jaxrt.graph.kinds import neutral
 from jaxrt.graph.padding.shapes import pad, window
 from jaxrt.graph.padding.site import Site, rule, varies
 
 
-def _neutral(kind: str, dtype: Any) -> Any:
-    if kind.endswith(("max", "logsumexp", "top_k", "min")):
-        if dtype == jnp.bool_:
-            return kind.endswith("min")
-        whole = jnp.issubdtype(dtype, jnp.integer)
-        lowest, highest = (np.iinfo(dtype).min, np.iinfo(dtype).max) if whole else (-jnp.inf, jnp.inf)
-        return highest if kind.endswith("min") else lowest
-    return ~jnp.zeros((), dtype) if kind.endswith("and") else int(kind.endswith("prod"))
+def _neutral(site: Site, x: Any) -> Any:
+    """For the reduction that the primitive's name ends in, as in `reduce_window_max` or `cumsum`."""
+    return neutral(site.operation.kind.rpartition("_")[2].removeprefix("cum").removeprefix("arg"), x.dtype)
 
 
 # Where a real element ties with the neutral one, the real one comes first, and wins.
 @rule("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor")
 @rule("argmax", "argmin")
 def _reduce(site: Site, x: Any) -> list[Any]:
-    return site.bind(
-        site.filled(x, site.shape(), site.params["axes"], _neutral(site.operation.kind, x.dtype))
-    )
+    return site.bind(site.filled(x, site.shape(), site.params["axes"], _neutral(site, x)))
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulative(site: Site, x: Any) -> list[Any]:
-    return site.bind(
-        site.filled(x, site.shape(), [site.params["axis"]], _neutral(site.operation.kind, x.dtype))
-    )
+    return site.bind(site.filled(x, site.shape(), [site.params["axis"]], _neutral(site, x)))
 
 
 @rule("top_k")
 def _top_k(site: Site, x: Any) -> list[Any]:
     axis = site.params.get("axis", -1) % x.ndim
-    return site.bind(site.filled(x, site.shape(), [axis], _neutral("top_k", x.dtype)))
+    return site.bind(site.filled(x, site.shape(), [axis], neutral("max", x.dtype)))
 
 
 @rule("sort")
@@ -84,13 +73,13 @@ def _convolution(site: Site, x: Any, kernel: Any) -> list[Any]:
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
 def _pool(site: Site, x: Any) -> list[Any]:
-    params, axes, neutral = site.params, range(x.ndim), _neutral(site.operation.kind, x.dtype)
+    params, axes, fill = site.params, range(x.ndim), _neutral(site, x)
     if varies([params["window_dimensions"], params["window_strides"], params["window_dilation"]]):
         raise site.refuse("has a window that depends on a padded size")
     windows = zip(params["window_dimensions"], params["window_dilation"], strict=True)
     spans = [(size - 1) * gap + 1 for size, gap in windows]
-    x = site.filled(x, site.shape(), axes, neutral)
-    x = _spread(site, x, neutral, axes, spans, site.operation.outputs[0].shape, params["base_dilation"])
+    x = site.filled(x, site.shape(), axes, fill)
+    x = _spread(site, x, fill, axes, spans, site.operation.outputs[0].shape, params["base_dilation"])
     return site.bind(x, padding=((0, 0),) * x.ndim, base_dilation=(1,) * x.ndim)
 
 
@@ -99,9 +88,9 @@ def _pool_gradient(site: Site, cotangent: Any, x: Any) -> Any:
     params, axes = site.params, range(x.ndim)
     if varies([params["window_dimensions"], params["window_strides"]]):
         raise site.refuse("has a window that depends on a padded size")
-    neutral = _neutral("max" if params["select_prim"].name in ("ge", "gt") else "min", x.dtype)
-    filled = site.filled(x, site.shape(1), axes, neutral)
-    spread = _spread(site, filled, neutral, axes, params["window_dimensions"], site.shape(), (1,) * x.ndim)
+    fill = neutral("max" if params["select_prim"].name in ("ge", "gt") else "min", x.dtype)
+    filled = site.filled(x, site.shape(1), axes, fill)
+    spread = _spread(site, filled, fill, axes, params["window_dimensions"], site.shape(), (1,) * x.ndim)
     (result,) = site.bind(site.filled(cotangent, site.shape(), axes, 0), spread, padding=((0, 0),) * x.ndim)
     for axis, (low, _) in enumerate(params["padding"]):
         result = window(result, axis, site.real(low), x.shape[axis])
