@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
+
 from jaxrt.tensor import RawTensor
 
 _TASK_BYTES = 1 << 22  # Small tensors go to a thread together: a hand-over costs as much as 100 kB.
@@ -36,8 +38,6 @@ def read_each(
 
 def read_arrays(tensors: Iterable[RawTensor], device: Any = None) -> list[Any]:
     """The tensors as JAX arrays, with JAX's rule for 64-bit types. On a CPU, each byte is copied once."""
-    import jax
-
     return list(jax.device_put(list(read_each(tensors, ahead=1 << 62)), device))
 
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 from jaxrt.errors import CheckpointError
 from jaxrt.formats.limits import check_count
 from jaxrt.formats.span import File
+from jaxrt.record import join
+from jaxrt.record.sink import Scalar
 from jaxrt.tensor import RawTensor
-
-Scalar = bool | int | float
 
 
 @dataclasses.dataclass
@@ -41,10 +41,6 @@ class Contents:
         self.skipped |= {join(prefix, name): why for name, why in other.skipped.items()}
         for key, value in other.metadata.items():
             self.metadata.setdefault(join(prefix, key), value)
-
-
-def join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 class Checkpoint(Mapping[str, RawTensor]):

@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrt.errors import CheckpointError
-from jaxrt.formats.checkpoint import Contents, join
+from jaxrt.formats.checkpoint import Contents
 from jaxrt.formats.limits import blame
 from jaxrt.formats.notes import KEY, carrier, check_version
+from jaxrt.record import join
 from jaxrt.tensor import RawTensor, SrcDtype
 from jaxrt.tensor.keys import is_key
 from jaxrt.tensor.memory import bytes_of

@@ -5,11 +5,12 @@ from typing import Any
 
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import manifest, orbax_item
-from jaxrt.formats.atomic import current
-from jaxrt.formats.checkpoint import Contents, join
+from jaxrt.formats.atomic import COMMITTED, current
+from jaxrt.formats.checkpoint import Contents
 from jaxrt.formats.limits import blame
 from jaxrt.formats.orbax_item import read_json
 from jaxrt.formats.paths import inside, is_remote
+from jaxrt.record import join
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
 RUN_WEIGHTS = "weights"
@@ -43,7 +44,7 @@ def newest_step(run: Any) -> Any:
 
 def _is_finished(step: Any) -> bool:
     # An object store cannot rename, so there Orbax writes a step in place and marks it at the end.
-    return not is_remote(step) or (step / "commit_success.txt").exists()
+    return not is_remote(step) or (step / COMMITTED).exists()
 
 
 def _subfolders(folder: Any) -> list[Any]:

@@ -5,18 +5,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import manifest, orbax, orbax_item
-from jaxrt.formats.atomic import current, replacing_folder
+from jaxrt.formats.atomic import COMMITTED, current, replacing_folder
 from jaxrt.formats.checkpoint import Contents
 from jaxrt.formats.limits import blame
 from jaxrt.formats.orbax_library import orbax_api, orbax_call
 from jaxrt.formats.paths import absolute
 
 _MESSAGE_BYTES = 8192
-_STEP_FILES = {orbax.STEP_METADATA, "commit_success.txt", "orbax.checkpoint", ".DS_Store"}
+_STEP_FILES = {orbax.STEP_METADATA, COMMITTED, "orbax.checkpoint", ".DS_Store"}
 
 
 def write(path: Any, contents: Contents) -> None:
@@ -82,8 +83,6 @@ def _own_files(item: Any) -> set[str]:
 
 def on_first_process(action: Callable[[], str]) -> str:
     """Runs `action` on one process, and gives its result or its error to them all."""
-    import jax
-
     if jax.process_count() == 1:
         return action()
     from jax.experimental import multihost_utils

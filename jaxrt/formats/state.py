@@ -4,6 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
+import jax
+
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import manifest, orbax, orbax_writer
 from jaxrt.formats.atomic import current
@@ -97,6 +99,4 @@ def _read(folder: Any, weights: bool) -> SavedState:
 
 
 def _as_key(data: Any, impl: str) -> Any:
-    import jax
-
     return jax.random.wrap_key_data(data, impl=impl)

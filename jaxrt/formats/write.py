@@ -8,9 +8,10 @@ from typing import Any, BinaryIO
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import gguf_writer, notes, npy, orbax_writer, safetensors
 from jaxrt.formats.atomic import replacing_file
-from jaxrt.formats.checkpoint import Contents, Scalar
+from jaxrt.formats.checkpoint import Contents
 from jaxrt.formats.limits import blame
 from jaxrt.formats.paths import PathLike, absolute, is_remote
+from jaxrt.record.sink import Scalar
 from jaxrt.tensor import RawTensor
 
 _WRITERS: dict[str, Callable[[BinaryIO, Contents], None]] = {
