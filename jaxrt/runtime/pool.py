@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +73,9 @@ class Pool:
             frozen: FrozenSimpleState = self.plan._open(self._alone(lane)).freeze()
         return frozen
 
+    def __repr__(self) -> str:
+        return f"<Pool with {len(self._lanes)} of {self.size} lanes open>"
+
     def _admit(self, moment: Moment) -> Moment:
         return moment
 
@@ -139,7 +142,7 @@ class SessionPool(Pool):
         with self._lock:
             groups: dict[Any, tuple[Any, dict[Lane, Any]]] = {}
             finishers = {}
-            for lane, given in inputs.items():
+            for lane, given in by_lane(inputs):
                 arrays, shapes = self._inputs(lane, given)
                 try:
                     call = self.plan._turns.call(shapes, self.size)
@@ -165,6 +168,12 @@ class SessionPool(Pool):
         with self._lock:
             self._moment(lane)
             del self._lanes[lane]
+
+
+def by_lane(given: Mapping[Lane, Any]) -> Iterable[tuple[Lane, Any]]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"a pool takes a dict, {{lane: inputs}}, and not a {type(given).__name__}.")
+    return given.items()
 
 
 def blamed(lane: Lane, error: Error) -> Error:

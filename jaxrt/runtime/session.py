@@ -80,6 +80,9 @@ class BaseSession:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {f'after {self._moment.turns} turns' if self._moment else 'closed'}>"
+
     def _seeded(self, moment: Moment) -> Moment:
         if self._seed is None:
             return moment

@@ -34,6 +34,8 @@ def test_a_refused_call_advances_no_lane(plan):
         pool.open()
     with pytest.raises(jaxrt.InputError, match=r"Lane\(row=1\).*rank"):
         pool.run({good: XS[0], other: XS})
+    with pytest.raises(jaxrt.InputError, match="takes a dict"):
+        pool.run([XS[0], XS[0]])
     pool.close(other)
     pool.open()
     with pytest.raises(jaxrt.InputError, match="closed"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrt.errors import InputError
 from jaxrt.runtime.moment import EMPTY, Moment
-from jaxrt.runtime.pool import Lane, Pool, blamed
+from jaxrt.runtime.pool import Lane, Pool, blamed, by_lane
 from jaxrt.runtime.streaming.job import Job, Place, received
 from jaxrt.runtime.streaming.runner import Chunk, Streams, is_direct, still_open
 from jaxrt.runtime.streaming.variant import Step, Variant
@@ -35,7 +35,7 @@ class StreamPool(Pool):
             given: dict[Lane, tuple[list[Any], Chunk]] = {}
             known: dict[Any, Chunk] = {}
             direct = True
-            for lane, inputs in chunks.items():
+            for lane, inputs in by_lane(chunks):
                 arrays, shapes = self._inputs(lane, inputs)
                 try:
                     chunk = known.get(shapes) or known.setdefault(shapes, self._streams.chunk(shapes))
