@@ -6,7 +6,7 @@ import mmap
 import jax
 import numpy as np
 
-from jaxrt.runtime.placement import is_key
+from jaxrt.tensor.keys import is_key
 
 _LARGE = 1 << 20
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.errors import Error
 from jaxrt.record import flax_nodes, is_tensor, path_name, source_of, split
+from jaxrt.tensor.keys import is_key
 from jaxrt.weights import linen_layers
 from jaxrt.weights.layers import ABSTRACT, Layer, Leaf
 
@@ -55,10 +55,6 @@ def describe(tree: Any) -> Model:
         _layer_at(layers, path).leaves[key] = leaf
     _classify(layers, tree, [] if collections else parts)
     return Model(layers[""], leaves, collections, lambda values: build(source_of(values))[0])
-
-
-def is_key(value: Any) -> bool:
-    return is_tensor(value) and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def _leaf(name: str, value: Any, is_random: bool) -> Leaf:

@@ -13,11 +13,12 @@ from jaxrt.errors import CheckpointError
 from jaxrt.formats import format_for, write_checkpoint
 from jaxrt.record import is_tensor
 from jaxrt.tensor import RawTensor, SrcDtype
+from jaxrt.tensor.keys import unwrap_key
 from jaxrt.tensor.memory import aligned_bytes
 from jaxrt.weights import casts
 from jaxrt.weights.layers import ABSTRACT, Leaf
 from jaxrt.weights.layouts import Layout, Layouts
-from jaxrt.weights.model import describe, is_key
+from jaxrt.weights.model import describe
 from jaxrt.weights.rules import Array
 from jaxrt.weights.scopes import Tensor
 from jaxrt.weights.sources import Rename, renamed, reshuffled
@@ -99,7 +100,7 @@ def _check_present(path: object, values: dict[str, Any]) -> None:
 
 
 def _gathered(value: jax.Array) -> Any:
-    return multihost_utils.process_allgather(_data(value), tiled=True)
+    return multihost_utils.process_allgather(unwrap_key(value), tiled=True)
 
 
 def _on_first_process(write: Callable[[], None], path: object) -> None:
@@ -115,13 +116,9 @@ def _on_first_process(write: Callable[[], None], path: object) -> None:
         raise CheckpointError(f"process 0 could not write {path}. Its error says why.")
 
 
-def _data(value: Any) -> Any:
-    return jax.random.key_data(value) if is_key(value) else value
-
-
 def _slice(leaf: Leaf, value: Any, index: Index) -> Tensor:
     shape = leaf.shape[len(index) :]
-    return Tensor((leaf.name,), shape, leaf.dtype, lambda: np.asarray(np.asarray(_data(value))[index]))
+    return Tensor((leaf.name,), shape, leaf.dtype, lambda: np.asarray(np.asarray(unwrap_key(value))[index]))
 
 
 def _raw(name: str, tensor: Tensor) -> RawTensor:
