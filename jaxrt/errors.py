@@ -1,6 +1,8 @@
-"""The exceptions that jaxrt raises."""
+"""The exceptions that jaxrt raises, and what their messages are made with."""
 
+import difflib
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -38,3 +40,14 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the `{package}` package ({error}). "
             f"Install jaxrt with its `{extra}` extra, or run: pip install {package}"
         ) from error
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence that suggests the closest of `names`, or `""` if none is close."""
+    close = difflib.get_close_matches(name, list(names), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Text from a file, with every character that could drive a terminal spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxrt.cli.terminal import plain
-from jaxrt.errors import Error
+from jaxrt.errors import Error, printable
 
 # Each is a function of that name in the module of that name.
 COMMANDS: tuple[str, ...] = (
@@ -40,6 +39,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="jaxrt")
     except (Error, OSError, MemoryError) as error:
         # Messages quote names from files, which must not reach the terminal as control codes.
-        text = "\n".join(map(plain, (str(error) or "out of memory").split("\n")))
+        text = "\n".join(map(printable, (str(error) or "out of memory").split("\n")))
         print(f"error: {text}", file=sys.stderr)
         raise SystemExit(1) from None

@@ -1,8 +1,6 @@
 """The YAML file that describes a model, its plan, its stream and its training."""
 
-import re
 import reprlib
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,8 +8,8 @@ import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from jaxrt.errors import Error, InputError
-from jaxrt.record import nearest
+from jaxrt.cli.yaml_file import read_yaml
+from jaxrt.errors import Error, InputError, nearest
 from jaxrt.tensor import Spec
 
 
@@ -143,52 +141,9 @@ class Config(_Section):
     train: TrainSection | None = None
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads numbers as YAML 1.2 does: `1e-3` is one, and `010` is ten."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key.value, str) and key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_yaml_int(self, node: Any) -> Any:
-        if ":" in node.value:  # YAML 1.1 reads `1:30` in base 60.
-            return node.value
-        return int(node.value) if node.value.lstrip("+-").isdecimal() else super().construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-
-
-_SYNTAX_HINTS = {
-    "\xa0": "That line has a no-break space, as pasted text can. Use an ordinary one.",
-    "but got '['": 'Between brackets or braces, a spec needs quotes: "f32[B,T,80]".',
-    "character '\\t'": "YAML takes no tabs here. Use spaces.",
-}
-
-
 def read_config(path: Path) -> Config:
     """Raises `InputError` with the file, the key and the cause."""
-    try:
-        content = yaml.load(path.read_bytes(), _Loader)  # From bytes, its errors quote the line.
-    except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise InputError(
-            f"{path} is not UTF-8 text (at position {error.position}). Save it as UTF-8."
-        ) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        hint = next((f"\n{hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in str(error)), "")
-        cause = str(error).replace('in "<byte string>",', "at")
-        raise InputError(f"{path} is not valid YAML: {cause}{hint}") from None
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys such as `model:` and `inputs:`.")
     try:

@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from jaxrt.cli.terminal import plain, readable_size
-from jaxrt.errors import CheckpointError, Error
+from jaxrt.cli.terminal import readable_size
+from jaxrt.errors import CheckpointError, Error, printable
 from jaxrt.formats import Checkpoint, format_for, open_checkpoint, write_checkpoint
 from jaxrt.formats.cast import cast, is_floating
 from jaxrt.tensor import RawTensor, SrcDtype
@@ -73,9 +73,9 @@ def convert(
             write_checkpoint(
                 target, tensors, scalars=scalars, metadata=metadata, framework=checkpoint.framework
             )
-    print(f"wrote {plain(target)}: {format}, {len(tensors):,} tensors, {readable_size(size)}")
+    print(f"wrote {printable(target)}: {format}, {len(tensors):,} tensors, {readable_size(size)}")
     for name, reason in list(checkpoint.skipped.items())[:10]:
-        print(plain(f"left out {name}: {reason}"))
+        print(printable(f"left out {name}: {reason}"))
     if len(checkpoint.skipped) > 10:
         print(f"left out {len(checkpoint.skipped) - 10:,} more; `jaxrt inspect` lists them")
     if checkpoint.metadata and not metadata:

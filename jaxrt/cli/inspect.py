@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxrt.cli.terminal import plain, readable_size
+from jaxrt.cli.terminal import readable_size
+from jaxrt.errors import printable
 from jaxrt.formats import Checkpoint, open_checkpoint
 from jaxrt.tensor import RawTensor
 
@@ -57,7 +58,7 @@ def _strict(value: Any) -> Any:
 def _report(checkpoint: Checkpoint) -> Iterator[str]:
     totals = _summary(checkpoint)
     yield (
-        f"{plain(checkpoint.source)}: {checkpoint.format}, {len(checkpoint):,} tensors, "
+        f"{printable(checkpoint.source)}: {checkpoint.format}, {len(checkpoint):,} tensors, "
         f"{totals['elements']:,} elements, {readable_size(totals['bytes'])}"
     )
     rows = list(_branches(_nested(checkpoint), ""))
@@ -69,7 +70,7 @@ def _report(checkpoint: Checkpoint) -> Iterator[str]:
     for section in ("scalars", "metadata", "skipped"):
         if totals[section]:
             yield f"\n{section}"
-            yield from (f"  {plain(key)}: {_short(value)}" for key, value in totals[section].items())
+            yield from (f"  {printable(key)}: {_short(value)}" for key, value in totals[section].items())
 
 
 def _nested(tensors: Mapping[str, RawTensor]) -> dict[Any, Any]:
@@ -93,13 +94,13 @@ def _branches(node: dict[Any, Any], indent: str) -> Iterator[tuple[str, RawTenso
             ((part, child),) = child.items()
             label = f"{label}.{part}"
         branch, below = ("└─ ", "   ") if index == len(labels) else ("├─ ", "│  ")
-        yield indent + branch + (plain(label) or '""'), child.get(None)
+        yield indent + branch + (printable(label) or '""'), child.get(None)
         yield from _branches(child, indent + below)
 
 
 def _short(value: Any) -> str:
     text = str(value[:_VALUE_WIDTH] if isinstance(value, list) else value)
     if len(text) <= _VALUE_WIDTH:
-        return plain(text)
+        return printable(text)
     length = f"{len(value):,} items" if isinstance(value, list | dict) else f"{len(text):,} characters"
-    return f"{plain(text[:_VALUE_WIDTH])}... ({length})"
+    return f"{printable(text[:_VALUE_WIDTH])}... ({length})"

@@ -8,10 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-
-def plain(text: str) -> str:
-    """Text from a file, with every character that could drive a terminal spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from jaxrt.errors import printable
 
 
 def readable_size(count: float) -> str:
@@ -35,6 +32,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, numb
             title, justify="right" if index >= len(header) - numbers else "left", overflow="fold"
         )
     for row in rows:
-        table.add_row(*(Text(plain(str(cell))) for cell in row))
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=200)).print(table)

@@ -1,7 +1,7 @@
 """Named leaves: how NNX, Linen, optax and any pytree hold state."""
 
 from jaxrt.record.flatten import flatten_state, unflatten_state
-from jaxrt.record.sink import StateSink, StateSource, join, nearest
+from jaxrt.record.sink import StateSink, StateSource, join
 from jaxrt.record.tree import Record, is_tensor, path_name, source_of, split
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "flatten_state",
     "is_tensor",
     "join",
-    "nearest",
     "path_name",
     "source_of",
     "split",

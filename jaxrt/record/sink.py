@@ -1,10 +1,8 @@
 """The two ends of a flat, named record of state."""
 
-import difflib
-from collections.abc import Iterable
 from typing import Any
 
-from jaxrt.errors import Error
+from jaxrt.errors import Error, nearest
 
 Scalar = bool | int | float
 
@@ -12,12 +10,6 @@ Scalar = bool | int | float
 def join(*parts: object) -> str:
     """A leaf's name from its parts: joined with dots, without the empty ones."""
     return ".".join(text for text in map(str, parts) if text)
-
-
-def nearest(name: str, names: Iterable[str]) -> str:
-    """A sentence that suggests the closest of `names`, or `""` if none is close."""
-    close = difflib.get_close_matches(name, list(names), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 class StateSink:

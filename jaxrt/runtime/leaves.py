@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrt.errors import CheckpointError, InputError
-from jaxrt.record import nearest
+from jaxrt.errors import CheckpointError, InputError, nearest
 from jaxrt.tensor import conform
 
 _SHOWN = 8

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxrt.errors import printable
 from jaxrt.weights import hints
 
 _SHOWN = 12
@@ -57,7 +58,7 @@ class Report:
             self.note,
             "Pass rename={...} to map names, or keep=[...] and ignore=[...] to allow a partial load.",
         ]
-        return "\n".join(_printable(line) for line in lines if line)
+        return "\n".join(printable(line[:1000]) for line in lines if line)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -68,8 +69,3 @@ def _section(label: str, entries: list[str]) -> list[str]:
     if len(entries) > _SHOWN:
         lines.append(f"  {label:8} and {len(entries) - _SHOWN} more, listed in the report")
     return lines
-
-
-def _printable(line: str) -> str:
-    """Names come from the file, and must not drive a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:1000])
