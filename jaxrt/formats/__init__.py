@@ -4,7 +4,7 @@ from jaxrt.formats.bulk import read_arrays, read_each
 from jaxrt.formats.checkpoint import Checkpoint
 from jaxrt.formats.hub import download
 from jaxrt.formats.orbax import RUN_WEIGHTS
-from jaxrt.formats.orbax_library import orbax_api, orbax_call
+from jaxrt.formats.orbax_library import orbax_api
 from jaxrt.formats.read import open_checkpoint
 from jaxrt.formats.state import SavedState, encode_state, read_state, write_state
 from jaxrt.formats.write import format_for, write_checkpoint
@@ -18,7 +18,6 @@ __all__ = [
     "format_for",
     "open_checkpoint",
     "orbax_api",
-    "orbax_call",
     "read_arrays",
     "read_each",
     "read_state",

@@ -4,12 +4,11 @@ from jaxrt.graph.evaluate import bind, evaluate, read
 from jaxrt.graph.ir import Graph, Operation, Value
 from jaxrt.graph.rewrite import has_effects, prune, substitute
 from jaxrt.graph.source import source
-from jaxrt.graph.trace import Step, body, inline, splice, struct, trace
+from jaxrt.graph.trace import body, inline, splice, struct, trace
 
 __all__ = [
     "Graph",
     "Operation",
-    "Step",
     "Value",
     "bind",
     "body",

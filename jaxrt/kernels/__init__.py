@@ -1,5 +1,5 @@
 """Native CPU kernels, called through `jax.ffi`."""
 
-from jaxrt.kernels.loader import available, call, instruction_set, instruction_sets, status, supports
+from jaxrt.kernels.loader import available, call, instruction_set, instruction_sets, status
 
-__all__ = ["available", "call", "instruction_set", "instruction_sets", "status", "supports"]
+__all__ = ["available", "call", "instruction_set", "instruction_sets", "status"]
