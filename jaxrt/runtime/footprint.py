@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,13 +17,14 @@ def without_memory(array: jax.Array) -> jax.Array:
 
     The system backs all such pages with one. The result must be copied before it is donated.
     """
-    if array.nbytes < _LARGE or is_key(array) or [d.platform for d in array.sharding.device_set] != ["cpu"]:
+    sharding: Any = array.sharding
+    if array.nbytes < _LARGE or is_key(array) or [d.platform for d in sharding.device_set] != ["cpu"]:
         return array
     data = np.asarray(array).reshape(-1).view(np.uint8)
     if data[: mmap.PAGESIZE].any() or data.max():
         return array
     pages = mmap.mmap(-1, data.size, flags=mmap.MAP_PRIVATE)
-    zeros: jax.Array = jax.device_put(np.frombuffer(pages, array.dtype).reshape(array.shape), array.sharding)
+    zeros: jax.Array = jax.device_put(np.frombuffer(pages, array.dtype).reshape(array.shape), sharding)
     return zeros
 
 

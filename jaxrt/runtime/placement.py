@@ -47,7 +47,7 @@ class Placement:
 
     def sharding(self, own: Any, declared: PartitionSpec | None = None) -> Any:
         """Where something goes that has the sharding `own`, or else declares a partition."""
-        spec = own.spec if is_split(own) else declared
+        spec: Any = own.spec if is_split(own) else declared
         if self.mesh is None or not any(spec or ()):
             return self.whole
         for axis in jax.tree.leaves(tuple(spec)):

@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def is_key(value: Any) -> bool:
     """Whether `value` is an array of typed keys, or describes one."""
-    return hasattr(value, "dtype") and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return hasattr(value, "dtype") and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def unwrap_key(value: Any) -> Any:
