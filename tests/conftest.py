@@ -8,6 +8,13 @@ from jaxrt.cli import main
 os.environ["JAXRT_CACHE"] = "off"
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error")
+    config.addinivalue_line(
+        "filterwarnings", "ignore::DeprecationWarning:(flax|orbax|optax|etils|jax|google|absl)"
+    )
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a `jaxrt` command in this process, and returns its exit status, stdout and stderr."""

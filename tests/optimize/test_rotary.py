@@ -14,7 +14,9 @@ def rewritten(turn):
     def fn(w, x, angles):
         return turn((x @ w["m"]).reshape(2, 5, 3, 14), jnp.cos(angles), jnp.sin(angles))
 
-    return Rewritten([native_products, native_rotations, hold_tables], fn, {"m": MATRIX / 30}, X[0], ANGLES[0])
+    return Rewritten(
+        [native_products, native_rotations, hold_tables], fn, {"m": MATRIX / 30}, X[0], ANGLES[0]
+    )
 
 
 def join(*parts):
@@ -44,6 +46,8 @@ def test_a_rotation_is_found_however_it_is_written(turn):
 
 
 def test_any_other_rotation_still_computes_its_tables_once():
-    result = rewritten(lambda x, c, s: join(x[..., ::2] * c - x[..., 1::2] * s, x[..., 1::2] * c + x[..., ::2] * s))
+    result = rewritten(
+        lambda x, c, s: join(x[..., ::2] * c - x[..., 1::2] * s, x[..., 1::2] * c + x[..., ::2] * s)
+    )
     assert (result.check().kinds["native_rotate"], result.kinds["native_hold"]) == (0, 2)
     result.check_lanes(X, ANGLES)
