@@ -88,10 +88,19 @@ def call(
         raise Error(f"The native `{family}` kernels cannot be called. The CPU runs on {status()}.")
     with _lock:
         target = _register(_library(_FOLDER, family, instructions), family, kernel, instructions)
-    function: Callable[..., Any] = jax.ffi.ffi_call(
+    run: Callable[..., Any] = jax.ffi.ffi_call(
         target, results, input_output_aliases=dict(aliases or {}), vmap_method=vmap_method
     )
-    return function(*operands, **attributes)
+    return run(*operands, **attributes)
+
+
+def function(family: str, name: str, instructions: str) -> Any:
+    """A plain C function, `jaxrt_NAME`, of a family that was `available` for these instructions."""
+    with _lock:
+        library = _library(_FOLDER, family, instructions)
+    if library is None:
+        raise Error(f"The native `{family}` kernels cannot be loaded. The CPU runs on {status()}.")
+    return library[f"jaxrt_{name}"]
 
 
 @functools.cache

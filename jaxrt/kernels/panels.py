@@ -1,4 +1,4 @@
-"""The layout in which the product kernel reads a matrix. csrc/product/tile.h describes it."""
+"""The layout in which the product kernel reads a matrix. csrc/product/panel.h describes it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,18 +9,20 @@ from jax import lax
 
 from jaxrt.kernels.loader import instruction_set
 
-_CHUNK = 16
+CHUNK = 16
+WIDTHS = {"avx512": 32, "avx2": 16, "portable": 8}
+"""The columns in a panel, for each instruction set."""
 
 
 def panel_width() -> int:
     """The columns in a panel, for the instruction set in use."""
-    return {"avx512": 32, "avx2": 16}.get(instruction_set() or "", 8)
+    return WIDTHS[instruction_set() or "portable"]
 
 
 def packed_shape(depth: int, columns: int, dtype: Any, width: int) -> tuple[int, int, int, int]:
     """`[panels, depth / pair, width, pair]`, with room for padding."""
     pair = 2 if dtype == jnp.bfloat16 else 1
-    return -(-columns // width), -(-depth // _CHUNK) * _CHUNK // pair, width, pair
+    return -(-columns // width), -(-depth // CHUNK) * CHUNK // pair, width, pair
 
 
 def pack(matrix: jax.Array, width: int) -> jax.Array:

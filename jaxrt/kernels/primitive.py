@@ -10,6 +10,10 @@ from jax.interpreters import batching, mlir
 
 Axes = Sequence[int | None]
 
+ALONE = -1
+"""Some kernels can read an operand from inside a longer vector. Their parameter `starts` says, for each
+operand, where it begins in the vector that is passed in its place, or has this."""
+
 
 def define(
     name: str,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrt.kernels import loader
-from jaxrt.kernels.primitive import define, floats, with_lanes
+from jaxrt.kernels.primitive import ALONE, define, floats, with_lanes
 
 OPERATIONS = (
     *("copy", "add", "sub", "mul", "div", "max", "min"),
@@ -41,14 +41,15 @@ def has_bfloat16_products() -> bool:
 def product(x: Any, *arrays: Any, epilogues: Sequence[Epilogue], narrow: bool = False) -> list[jax.Array]:
     """One float32 result `[..., columns]` for each epilogue, from a float32 `x [..., depth]`.
 
-    `arrays` has, for each epilogue in turn, its packed matrices and then its operands. An operand is
-    one row `[columns]`, or has the result's shape. `narrow` rounds x to bfloat16, and needs bfloat16
-    matrices and `has_bfloat16_products`.
+    `arrays` has, for each epilogue in turn, its matrices, packed or compact, and then its operands. An
+    operand is one row `[columns]`, or has the result's shape. `narrow` rounds x to bfloat16, and needs
+    bfloat16 matrices and `has_bfloat16_products`.
     """
-    return list(_product.bind(x, *arrays, epilogues=tuple(epilogues), narrow=narrow))
+    starts = (ALONE,) * (1 + len(arrays))
+    return list(_product.bind(x, *arrays, epilogues=tuple(epilogues), narrow=narrow, starts=starts))
 
 
-def _shapes(x: Any, *_: Any, epilogues: Sequence[Epilogue], narrow: bool) -> list[tuple[int, ...]]:
+def _shapes(x: Any, *_: Any, epilogues: Sequence[Epilogue], **__: Any) -> list[tuple[int, ...]]:
     return [(*x.shape[:-1], epilogue.columns) for epilogue in epilogues]
 
 
@@ -59,13 +60,12 @@ def _code(epilogues: Sequence[Epilogue]) -> Iterator[int]:
             yield from (OPERATIONS.index(operation), left, right)
 
 
-def _run(x: Any, *arrays: Any, epilogues: Sequence[Epilogue], narrow: bool) -> Any:
-    results = [floats(shape) for shape in _shapes(x, epilogues=epilogues, narrow=narrow)]
+def _run(x: Any, *arrays: Any, epilogues: Sequence[Epilogue], narrow: bool, starts: Sequence[int]) -> Any:
+    results = [floats(shape) for shape in _shapes(x, epilogues=epilogues)]
     code = np.fromiter(_code(epilogues), np.int64)
     constants = np.array([*(c for epilogue in epilogues for c in epilogue.constants), 0], np.float32)
-    return loader.call(
-        "product", "product", results, x, *arrays, code=code, constants=constants, narrow=narrow
-    )
+    attributes: dict[str, Any] = {"code": code, "constants": constants, "starts": np.array(starts, np.int64)}
+    return loader.call("product", "product", results, x, *arrays, narrow=narrow, **attributes)
 
 
 def _batched(lanes: int, mapped: Sequence[bool], x: Any, *arrays: Any, **params: Any) -> Any:
@@ -80,7 +80,7 @@ def _batched(lanes: int, mapped: Sequence[bool], x: Any, *arrays: Any, **params:
             kept = [0, x.ndim - 1] if has_lanes and array.ndim == 2 else range(x.ndim - array.ndim, x.ndim)
             array = jax.lax.broadcast_in_dim(array, (*x.shape[:-1], array.shape[-1]), tuple(kept))
         widened.append(array)
-    return product(x, *widened, **params)
+    return _product.bind(x, *widened, **params)
 
 
 _product = define("native_product", _shapes, _run, _batched)

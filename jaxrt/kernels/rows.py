@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from jaxrt.kernels import loader
-from jaxrt.kernels.primitive import define, floats, with_lanes
+from jaxrt.kernels.primitive import ALONE, define, floats, with_lanes
 
 
 def normalize(x: Any, affine: Any, *, centred: bool, epsilon: float) -> jax.Array:
     """A layer norm of the last axis, or an RMS norm unless `centred`. `affine` is `[scale, bias]`."""
-    result: jax.Array = _normalize.bind(x, affine, centred=centred, epsilon=np.float32(epsilon))[0]
+    options = {"centred": centred, "epsilon": np.float32(epsilon), "starts": (ALONE, ALONE)}
+    result: jax.Array = _normalize.bind(x, affine, **options)[0]
     return result
 
 
@@ -33,6 +34,7 @@ def hold(x: Any) -> jax.Array:
 
 def _define(kernel: str, batched: Any) -> Any:
     def run(x: Any, *rest: Any, **attributes: Any) -> Any:
+        attributes = {k: np.array(v, np.int64) if isinstance(v, tuple) else v for k, v in attributes.items()}
         return loader.call("rows", kernel, [floats(x.shape)], x, *rest, **attributes)
 
     return define(f"native_{kernel}", lambda x, *_, **__: [x.shape], run, batched)

@@ -1,5 +1,6 @@
 """Folds batch normalization, or any fixed scale and shift of channels, into the convolution before it."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,13 +29,16 @@ def _fold(editor: Editor, convolution: Operation, affine: Affine) -> None:
     x, kernel = convolution.inputs
     _, (outputs, *kernel_axes), (batch, _, *space) = convolution.params["dimension_numbers"]
 
-    def scaled(kernel: Any, scale: Any) -> Any:
-        with np.errstate(all="ignore"):
-            return kernel * np.expand_dims(scale, kernel_axes)
-
     def run(x: jax.Array, kernel: jax.Array, shift: jax.Array) -> jax.Array:
         y: jax.Array = bind(convolution, x, kernel)[0]
         return y + jax.lax.expand_dims(shift, (batch, *space))
 
-    folded = editor.derive(f"scaled{outputs}", scaled, kernel, affine.scale, like=kernel)
+    folded = editor.derive(
+        f"scaled{outputs}", partial(_scaled, kernel_axes), kernel, affine.scale, like=kernel
+    )
     editor.replace(affine.result, run, x, folded, affine.shift)
+
+
+def _scaled(shared: list[int], kernel: Any, scale: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return kernel * np.expand_dims(scale, shared)

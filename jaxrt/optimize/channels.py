@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -46,17 +47,18 @@ def find_affine(editor: Editor, value: Value, axis: int) -> Affine | None:
 def _outcome(editor: Editor, start: int, channels: int, steps: Sequence[tuple[str, Value]]) -> Value:
     """The weight that results from applying the steps to `start`."""
     kinds, vectors = zip(*steps, strict=True)
-
-    # In NumPy, as JAX would first compile each step for each shape, and has no float64 by default.
-    def apply(*vectors: Any) -> np.ndarray:
-        total = np.full(channels, start, np.float64)
-        with np.errstate(all="ignore"):
-            for kind, vector in zip(kinds, vectors, strict=True):
-                total = _STEPS[kind](total, np.asarray(vector).reshape(-1))
-            return total.astype(np.float32)
-
+    apply = partial(_applied, start, channels, kinds)
     like = jax.ShapeDtypeStruct((channels,), np.float32)
     return editor.derive(f"{start}x{channels}.{'.'.join(kinds)}", apply, *vectors, like=like)
+
+
+def _applied(start: int, channels: int, kinds: Sequence[str], *vectors: Any) -> np.ndarray:
+    # In NumPy, as JAX would first compile each step for each shape, and has no float64 by default.
+    total = np.full(channels, start, np.float64)
+    with np.errstate(all="ignore"):
+        for kind, vector in zip(kinds, vectors, strict=True):
+            total = _STEPS[kind](total, np.asarray(vector).reshape(-1))
+        return total.astype(np.float32)
 
 
 def other_operand(operation: Operation, value: Value) -> Value | None:

@@ -24,7 +24,8 @@ class Target:
 class Recipe:
     """How to derive a weight at plan time: `make(*(weights[name] for name in sources))`.
 
-    The sources are the model's weights or other derived ones.
+    The sources are the model's weights or other derived ones. A recipe is cached with its program, so
+    its functions are ones that can be pickled: no closures.
     """
 
     sources: tuple[str, ...]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -128,12 +129,20 @@ def _replace(editor: Editor, convolution: Operation, tail: _Tail) -> None:
     if ahead := editor.is_static(kernel):
         kernel = editor.derive(
             f"panels{order}/{groups}",
-            lambda kernel: packed(np.asarray(kernel)),
+            partial(_packed, order, groups),
             kernel,
             like=jax.eval_shape(packed, struct(kernel)),
-            restore=lambda panels: unpack(np.asarray(panels), shape).transpose(np.argsort(order)),
+            restore=partial(_unpacked, order, shape),
         )
     editor.replace(tail.result, run, x, kernel, *extras.values())
+
+
+def _packed(order: tuple[int, ...], groups: int, kernel: Any) -> Any:
+    return pack(np.asarray(kernel).transpose(order), groups)
+
+
+def _unpacked(order: tuple[int, ...], shape: tuple[int, ...], panels: Any) -> Any:
+    return unpack(np.asarray(panels), shape).transpose(np.argsort(order))
 
 
 def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:

@@ -154,6 +154,13 @@ class Editor:
         for before, after in zip(olds, news, strict=True):
             self.alias(before, after)
 
+    def rewire(self, operation: Operation, inputs: tuple[Value, ...], **changes: Any) -> None:
+        """Gives an operation other inputs and parameters, with which it has the same results."""
+        outputs = tuple(Value(value.aval) for value in operation.outputs)
+        new = replace(operation, inputs=inputs, outputs=outputs, params={**operation.params, **changes})
+        self._inserted.setdefault(operation, []).append(new)
+        self._replaced.update(zip(operation.outputs, outputs, strict=True))
+
     def alias(self, old: Value, new: Value) -> None:
         """Makes the readers of `old` read `new`."""
         if (old.shape, old.dtype) != (new.shape, new.dtype):
@@ -190,11 +197,7 @@ class Editor:
 
     def _recipe(self, make: Callable[..., Any], sources: Sequence[Value]) -> Recipe:
         history = self._history(sources)
-
-        def from_weights(*weights: Any) -> Any:
-            return make(*evaluate(history, dict(zip(history.weights, weights, strict=True)), {}, ())[1])
-
-        return Recipe(tuple(history.weights), from_weights)
+        return Recipe(tuple(history.weights), functools.partial(_from_weights, make, history))
 
     def _spell(self, value: Value) -> str:
         """A name for a static value that is the same in every program, and for no other value."""
@@ -221,6 +224,10 @@ def is_pure(operation: Operation) -> bool:
         return False
     plain = all(isinstance(x.dtype, np.dtype) for x in (*operation.inputs, *operation.outputs))
     return plain and not has_effects(operation)
+
+
+def _from_weights(make: Callable[..., Any], history: Graph, *weights: Any) -> Any:
+    return make(*evaluate(history, dict(zip(history.weights, weights, strict=True)), {}, ())[1])
 
 
 def _copied(

@@ -1,5 +1,7 @@
 """Computes at plan time what depends only on weights."""
 
+from typing import Any
+
 from jaxrt.graph import Operation, Value
 from jaxrt.optimize.editor import Editor
 from jaxrt.optimize.patterns import is_reshape
@@ -32,9 +34,13 @@ def fold_weights(editor: Editor) -> None:
             limit = max(SMALL, 1.5 * sum(weight.nbytes for weight in weights[value]))
             repeats = operation.kind == "broadcast_in_dim" and not is_reshape(operation)
             if value in costly and value.nbytes <= limit and not repeats and not value.aval.weak_type:
-                editor.alias(value, editor.derive("folded", lambda x: x, value, like=value))
+                editor.alias(value, editor.derive("folded", _itself, value, like=value))
             else:
                 needed.update(operation.inputs)
+
+
+def _itself(x: Any) -> Any:
+    return x
 
 
 def _is_work(operation: Operation) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrt.graph import Operation, Value
-from jaxrt.kernels import panels
+from jaxrt.kernels import compact, panels
 from jaxrt.optimize.editor import Editor
 from jaxrt.optimize.matrices import Matrix
 
@@ -45,7 +45,10 @@ def _look_up(gather: Operation, packed: jax.Array, indices: Any) -> list[jax.Arr
     table = gather.inputs[0]
     count, depth = table.shape
     inside = jnp.clip(indices, 0, count - 1)
-    rows = panels.take_columns(packed, inside[..., 0], depth).astype(table.dtype)
+    if packed.dtype == jnp.uint32:
+        rows = compact.take_columns(packed, inside[..., 0], depth, count).astype(table.dtype)
+    else:
+        rows = panels.take_columns(packed, inside[..., 0], depth).astype(table.dtype)
     if gather.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         filler = jnp.asarray(gather.params["fill_value"], table.dtype)
         rows = lax.select(jnp.broadcast_to(inside == indices, rows.shape), rows, jnp.full_like(rows, filler))

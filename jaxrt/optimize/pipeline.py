@@ -19,6 +19,7 @@ from jaxrt.optimize.products import native_products
 from jaxrt.optimize.rotary import hold_tables, native_rotations
 from jaxrt.optimize.scans import hoist_from_scans, merge_scans
 from jaxrt.optimize.simplify import simplify
+from jaxrt.optimize.tables import table_rows
 
 Pass = Callable[[Editor], None]
 
@@ -44,6 +45,7 @@ PASSES: tuple[Pass, ...] = (
     lower_precision,
     # Whatever still depends only on weights is computed at plan time.
     fold_weights,
+    table_rows,
 )
 
 

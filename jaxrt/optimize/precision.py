@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrt.graph import Operation, bind
-from jaxrt.optimize import matrices
+from jaxrt.optimize import matrices, storage
 from jaxrt.optimize.contract import Target
 from jaxrt.optimize.editor import Editor
 from jaxrt.optimize.matrices import Linear
@@ -22,8 +22,8 @@ def lower_precision(editor: Editor) -> None:
     for operation in editor.graph.operations:
         linear = matrices.find_linear(editor, operation)
         if linear and min(linear.matrix.shape) > 1 and (dtype := _stored_dtype(linear, target)):
-            steps = [matrices.steps(editor, linear.matrix)] if dtype == jnp.int8 else []
-            matrix = matrices.rounded(editor, linear.matrix, dtype)
+            steps = [storage.steps(editor, linear.matrix)] if dtype == jnp.int8 else []
+            matrix = storage.rounded(editor, linear.matrix, dtype)
             editor.replace(linear.result, partial(_multiply, linear, target), linear.x, matrix, *steps)
         elif target.compute_dtype and matrices.is_float_product(operation):
             editor.replace(operation.outputs, partial(_in_bfloat16, operation), *operation.inputs)

@@ -11,7 +11,7 @@ from jaxrt import kernels
 from jaxrt.graph import Operation, Value
 from jaxrt.kernels import panels
 from jaxrt.kernels import product as kernel
-from jaxrt.optimize import epilogues, matrices
+from jaxrt.optimize import epilogues, matrices, storage
 from jaxrt.optimize.editor import Editor
 from jaxrt.optimize.epilogues import Chain
 from jaxrt.optimize.lookups import share_table
@@ -22,6 +22,8 @@ LARGE_MATRIX = 1 << 15
 LARGE_WORK = 1 << 21
 """Multiply-adds."""
 _FEW_ROWS, _THIN = 32, 64
+_BFLOAT16 = {"bfloat16", "uint32"}
+"""The dtypes of a bfloat16 matrix in panels, and of a compact one."""
 
 
 def native_products(editor: Editor) -> None:
@@ -31,6 +33,7 @@ def native_products(editor: Editor) -> None:
     for operation in editor.graph.operations:
         if (linear := matrices.find_linear(editor, operation)) and _is_large(editor, linear):
             siblings.setdefault((linear.x, linear.contracted), []).append(linear)
+    streamed = sum(weight.size for weight in editor.graph.weights.values()) > storage.UNCACHED
     taken: set[Operation] = set()
     for linears in siblings.values():
         chains = []
@@ -38,7 +41,7 @@ def native_products(editor: Editor) -> None:
             chains.append(epilogues.grow(editor, linear, taken))
             taken.update(chains[-1].operations)
         for group in _calls(editor, _joined(editor, chains)):
-            _replace(editor, group)
+            _replace(editor, group, streamed)
 
 
 def has_native_products(editor: Editor) -> bool:
@@ -82,7 +85,7 @@ def _calls(editor: Editor, chains: Sequence[Chain]) -> Iterator[Sequence[Chain]]
         yield free[first : first + kernel.MAX_RESULTS]
 
 
-def _replace(editor: Editor, chains: Sequence[Chain]) -> None:
+def _replace(editor: Editor, chains: Sequence[Chain], streamed: bool) -> None:
     target, first = editor.target, chains[0].linears[0]
     lossy = target.weight_dtype or target.compute_dtype
     dtype = jnp.dtype(lossy) if lossy else None
@@ -91,14 +94,14 @@ def _replace(editor: Editor, chains: Sequence[Chain]) -> None:
     stored = set()
     for chain in chains:
         for linear in chain.linears:
-            arrays.append(matrices.packed(editor, linear.matrix, dtype))
-            stored.add(arrays[-1].dtype)
+            arrays.append(storage.packed(editor, linear.matrix, dtype, streamed=streamed))
+            stored.add(arrays[-1].dtype.name)
             if dtype in (None, linear.matrix.source.dtype):
                 share_table(editor, linear.matrix, arrays[-1])
-        arrays += [matrices.steps(editor, linear.matrix) for linear in chain.linears if scaled]
+        arrays += [storage.steps(editor, linear.matrix) for linear in chain.linears if scaled]
         arrays += [_operand(editor, chain.linears[0], x) for x in chain.outside(editor)[0]]
     may_round = target.compute_dtype == "bfloat16" or first.x.dtype == jnp.bfloat16
-    narrow = may_round and stored == {jnp.dtype(jnp.bfloat16)} and kernel.has_bfloat16_products()
+    narrow = may_round and stored <= _BFLOAT16 and kernel.has_bfloat16_products()
     encoded = [epilogues.encode(editor, chain, scaled) for chain in chains]
 
     def run(x: jax.Array, *rest: jax.Array) -> list[jax.Array]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -26,20 +27,46 @@ def aligned_buffers(sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
     Page faults are most of what a load costs. So the larger buffers share one mapping of huge pages,
     which no single weight under several megabytes would get.
     """
-    spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE if size >= _OWN_PAGES_FROM else 0 for size in sizes]
-    if not any(spans) or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return [aligned_bytes(size) for size in sizes]
-    region = mmap.mmap(-1, sum(spans), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
-        region.madvise(mmap.MADV_HUGEPAGE)
-    buffers, start = [], 0
-    for size, span in zip(sizes, spans, strict=True):
-        buffer = np.frombuffer(region, np.uint8, size, start) if span else aligned_bytes(size)
-        if span:
-            weakref.finalize(buffer, _release, region, start, span).atexit = False
-        buffers.append(buffer)
-        start += span
-    return buffers
+    pages = _HugePages(sum(map(_span, sizes)))
+    return [pages.take(size) for size in sizes]
+
+
+def lasting_bytes(size: int) -> NDArray[np.uint8]:
+    """Like one of `aligned_buffers`, for buffers that are made one by one and kept for about as long."""
+    return _LASTING.take(size)
+
+
+class _HugePages:
+    """Cuts buffers from mappings of at least `step` bytes."""
+
+    def __init__(self, step: int) -> None:
+        self._step, self._used = step, 0
+        self._region: weakref.ref[mmap.mmap] | None = None
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if not (span := _span(size)):
+            return aligned_bytes(size)
+        with self._lock:
+            region = self._region() if self._region else None
+            if region is None or self._used + span > len(region):
+                region = mmap.mmap(-1, max(span, self._step), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+                    region.madvise(mmap.MADV_HUGEPAGE)
+                self._region, self._used = weakref.ref(region), 0
+            start, self._used = self._used, self._used + span
+        buffer = np.frombuffer(region, np.uint8, size, start)
+        weakref.finalize(buffer, _release, region, start, span).atexit = False
+        return buffer
+
+
+_LASTING = _HugePages(64 << 20)
+
+
+def _span(size: int) -> int:
+    """The whole pages that a buffer gets, or 0 if it is left to the allocator."""
+    has_own = size >= _OWN_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE")
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE if has_own else 0
 
 
 def _release(region: mmap.mmap, start: int, size: int) -> None:

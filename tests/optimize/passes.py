@@ -53,7 +53,8 @@ class Rewritten:
 
     def check_lanes(self, *inputs, axes=0):
         """As a pool runs it: mapped over the inputs, and not the weights."""
-        found = jax.jit(jax.vmap(lambda *x: self(*x), axes))(*inputs)
+        values = self.derived()
+        found = jax.jit(jax.vmap(lambda *x: self._run(values, *x), axes))(*inputs)
         assert_close(found, jax.jit(jax.vmap(lambda *x: self.fn(self.weights, *x), axes))(*inputs), 2e-5)
 
 

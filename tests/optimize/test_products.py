@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrt.optimize import UnfitWeightsError
+from jaxrt.optimize import UnfitWeightsError, storage
 from jaxrt.optimize.products import native_products
 from tests.optimize.passes import Rewritten, needs_kernels, normal
 
@@ -118,7 +118,10 @@ def test_one_value_that_needs_32_bits_keeps_the_matrix_wide():
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])
-def test_a_tied_embedding_reads_the_packed_head(mode):
+@pytest.mark.parametrize("uncached", [0, storage.UNCACHED])
+def test_a_tied_embedding_reads_the_packed_head(monkeypatch, uncached, mode):
+    monkeypatch.setattr(storage, "UNCACHED", uncached)
+
     def fn(w, ids):
         return jnp.take(w["d"].astype(jnp.float32), ids, axis=0, mode=mode) @ w["d"].T
 
@@ -131,3 +134,37 @@ def test_small_computed_and_non_native_products_stay_with_xla():
     assert rewritten(lambda w, x: x @ w["a"][:, :20], X).kinds["dot_general"] == 1
     assert rewritten(lambda w, x, a: x @ a, X, WEIGHTS["a"]).kinds["dot_general"] == 1
     assert rewritten(lambda w, x: x @ w["a"], X, native=False).kinds["dot_general"] == 1
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """Makes every model count as one whose weights outgrow the caches."""
+    monkeypatch.setattr(storage, "UNCACHED", 0)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("name", ["a", "d"])
+def test_streamed_bfloat16_values_are_compact_and_restored_exactly(streamed, name, dtype):
+    weights = {name: WEIGHTS[name].astype(jnp.bfloat16).astype(dtype)}
+    result = rewritten(lambda w, x: x @ (w["a"] if name == "a" else w["d"].T), X, weights=weights).check()
+    ((derived, words),) = result.derived().items()
+    assert words.dtype == np.uint32
+    np.testing.assert_array_equal(result.recipes[derived].restore(words), weights[name], strict=True)
+
+
+def test_a_pruned_matrix_stays_in_panels(streamed):
+    dense = {"a": WEIGHTS["a"].astype(jnp.bfloat16)}
+    pruned = {"a": dense["a"] * (WEIGHTS["a"] > 0)}
+    (packed,) = rewritten(lambda w, x: x @ w["a"], X, weights=pruned).check().derived().values()
+    assert packed.dtype == jnp.bfloat16
+    with pytest.raises(UnfitWeightsError, match="too many tiny values"):
+        rewritten(lambda w, x: x @ w["a"], X, weights=dense).derived(pruned)
+
+
+@pytest.mark.parametrize("mode", ["weight_dtype", "compute_dtype"])
+def test_a_rounded_matrix_gives_the_same_when_compact(monkeypatch, mode):
+    plain = rewritten(lambda w, x: x @ w["a"], X, **{mode: "bfloat16"})
+    monkeypatch.setattr(storage, "UNCACHED", 0)
+    small = rewritten(lambda w, x: x @ w["a"], X, **{mode: "bfloat16"})
+    assert [words.dtype for words in small.derived().values()] == [np.uint32]
+    np.testing.assert_array_equal(small(), plain())

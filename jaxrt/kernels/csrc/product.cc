@@ -1,5 +1,6 @@
 // x times one or more packed matrices, each result with its own epilogue. product.py has the contract.
 #include <atomic>
+#include <optional>
 
 #include "call.h"
 #include "product/epilogue.h"
@@ -11,12 +12,15 @@ namespace {
 constexpr int kMaxResults = 8, kMaxMatrices = 2, kMaxOperands = 6, kMaxConstants = 8, kMaxSteps = 20;
 constexpr int64_t kBlockBytes = 384 << 10;  // Of x: it stays in the L2 cache while the panels pass.
 constexpr int64_t kTaskWork = 1 << 16;      // Multiply-adds. Less is not worth handing to a thread.
-constexpr int64_t kLookAhead = 1024;        // Bytes.
+constexpr int64_t kLookAhead = 4096;        // Bytes.
 
 struct Matrix {
   const char* data;
   int64_t panel_bytes;
   const Tiles* tiles;
+  // Only a compact matrix has these: the loops that expand it as they go, and its room for exceptions.
+  const Tiles* expanding = nullptr;
+  int64_t room = 0;
 };
 
 struct Step {
@@ -43,23 +47,45 @@ struct Product {
   Result results[kMaxResults];
 };
 
+template <class W> const Tiles* bfloat16_tiles(const Product& product) {
+#if defined(__AVX512F__)
+  if (product.narrow) return &kTiles<BFloat16, W>;
+#endif
+  return &kTiles<float, W>;
+}
+
 Matrix read_matrix(const Buffer& packed, const Product& product, int64_t panels) {
   const int64_t depth = product.chunks * kChunk;
   const auto as = [&](const auto* data, const Tiles& tiles) {
     return Matrix{reinterpret_cast<const char*>(data), depth * kPanel * int64_t{sizeof *data}, &tiles};
   };
+  if (packed.holds<uint32_t>()) {
+    const CompactLayout layout{panels, product.chunks};
+    require(packed.size() >= layout.exceptions(), "a compact matrix is too short");
+    return {static_cast<const char*>(packed.bytes()), 4 * layout.panel_words(), bfloat16_tiles<BFloat16>(product),
+            bfloat16_tiles<CompactPanel>(product), layout.room(packed.size())};
+  }
   if (packed.holds<BFloat16>()) {
     require(packed.has_shape({panels, depth / 2, kPanel, 2}), "a packed matrix has the wrong shape");
-#if defined(__AVX512F__)
-    if (product.narrow) return as(packed.data<BFloat16>(), kTiles<BFloat16, BFloat16>);
-#endif
-    return as(packed.data<BFloat16>(), kTiles<float, BFloat16>);
+    return as(packed.data<BFloat16>(), *bfloat16_tiles<BFloat16>(product));
   }
   require(!product.narrow, "a bfloat16 product needs bfloat16 matrices");
   require(packed.has_shape({panels, depth, kPanel, 1}), "a packed matrix has the wrong shape");
   if (packed.holds<int8_t>()) return as(packed.data<int8_t>(), kTiles<float, int8_t>);
   if (packed.holds<Float16>()) return as(packed.data<Float16>(), kTiles<float, Float16>);
   return as(packed.data<float>(), kTiles<float, float>);
+}
+
+// `start` is where a row lies in a table of them, or else negative.
+Patch read_operand(const Buffer& operand, int64_t start, const Buffer& out) {
+  const int64_t columns = out.dim(-1);
+  if (start >= 0) {
+    require(start <= operand.size() - columns, "a row lies outside its table");
+    return {operand.data<float>() + start, 0};
+  }
+  const bool whole = operand.size() == out.size();
+  require(whole || operand.size() == columns, "an operand is neither a row nor as large as its result");
+  return {operand.data<float>(), whole ? columns : 0};
 }
 
 void read_product(const Call& call, Product& product) {
@@ -75,7 +101,7 @@ void read_product(const Call& call, Product& product) {
   require(call.outputs() <= kMaxResults, "too many results");
   product.result_count = call.outputs();
 
-  const Span<int64_t> code = call.array("code");
+  const Span<int64_t> code = call.array("code"), starts = call.array("starts");
   const Span<float> constants = call.array<float>("constants");
   int64_t word = 0, input = 1, constant = 0;
   const auto next = [&](int64_t low, int64_t high) {
@@ -98,11 +124,8 @@ void read_product(const Call& call, Product& product) {
       result.matrices[m] = read_matrix(call.input(input++), product, result.panels);
     }
     for (int o = 0; o < result.operand_count; ++o) {
-      const Buffer operand = call.input(input++);
-      const bool whole = operand.size() == out.size();
-      require(whole || operand.size() == result.columns,
-              "an operand is neither a row nor as large as its result");
-      result.operands[o] = {operand.data<float>(), whole ? result.columns : 0};
+      const Buffer operand = call.input(input);
+      result.operands[o] = read_operand(operand, starts[input++], out);
     }
     for (int c = 0; c < result.constant_count; ++c) result.constants[c] = constants[constant++];
     const int given = result.matrix_count + result.operand_count + result.constant_count;
@@ -138,6 +161,40 @@ const char* packed_rows(const Product& product, uint64_t serial, int64_t first, 
   return reinterpret_cast<const char*>(held.tiles);
 }
 
+// One panel of a matrix, as the loops for `tile_count` tiles best read it.
+class OpenPanel {
+ public:
+  void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t tile_count, Scratch& scratch) {
+    stored_ = matrix.data + panel * matrix.panel_bytes;
+    bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = tile_count;
+    lines_ = ceil_div(bytes_ / chunks_ / 64, tile_count);
+    source_ = stored_, tiles_ = matrix.tiles;
+    if (matrix.expanding == nullptr) return;
+    compact_.emplace(reinterpret_cast<const uint32_t*>(matrix.data), layout, matrix.room, panel);
+    if (tile_count == 1) {
+      source_ = &*compact_, tiles_ = matrix.expanding;
+    } else {
+      BFloat16* expanded = scratch.get<BFloat16>(chunks_ * kChunkSize);
+      expand(*compact_, chunks_, expanded);
+      source_ = expanded;
+    }
+  }
+
+  void multiply(const char* x, int64_t tile, int64_t height, float* out) const {
+    // A lone tile streams its panel. Several share the fetching of the next one.
+    const int64_t lead = tile_count_ == 1 ? kLookAhead : bytes_ + tile * lines_ * 64 * chunks_;
+    (*tiles_)[height - 1](x, source_, chunks_, {stored_ + lead, lines_}, out);
+  }
+
+ private:
+  const char* stored_;
+  const void* source_;
+  const Tiles* tiles_;
+  int64_t bytes_, chunks_, tile_count_;
+  int lines_;
+  std::optional<CompactPanel> compact_;
+};
+
 void compute_panel(const Product& product, const Result& result, int64_t panel, const char* x, int64_t first,
                    int64_t rows) {
   alignas(64) float temporaries[kMaxMatrices + kMaxSteps][kTileRows * kPanel];
@@ -153,6 +210,11 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   const int64_t column = panel * kPanel, columns = std::min<int64_t>(kPanel, result.columns - column);
   const int64_t row_bytes = product.chunks * kChunk * (product.narrow ? 2 : 4);
   const int64_t tile_count = ceil_div(rows, kTileRows);
+  static thread_local Scratch scratch[kMaxMatrices];
+  OpenPanel panels[kMaxMatrices];
+  for (int m = 0; m < result.matrix_count; ++m) {
+    panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, tile_count, scratch[m]);
+  }
   for (int64_t tile = 0; tile < tile_count; ++tile) {
     const int64_t r = tile * kTileRows, height = std::min<int64_t>(kTileRows, rows - r);
     const Patch out = {result.data + (first + r) * result.columns + column, result.columns};
@@ -163,13 +225,7 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
       prefetch(operands[o], operand.stride == 0 ? 1 : height);
     }
     for (int m = 0; m < result.matrix_count; ++m) {
-      const Matrix& matrix = result.matrices[m];
-      const char* w = matrix.data + panel * matrix.panel_bytes;
-      // A lone tile streams its panel. Several share the fetching of the next one.
-      const int lines = ceil_div(matrix.panel_bytes / product.chunks, 64 * tile_count);
-      const int64_t lead =
-          tile_count == 1 ? kLookAhead : matrix.panel_bytes + tile * lines * 64 * product.chunks;
-      (*matrix.tiles)[height - 1](x + r * row_bytes, w, product.chunks, {w + lead, lines}, temporaries[m]);
+      panels[m].multiply(x + r * row_bytes, tile, height, temporaries[m]);
       values[m] = {temporaries[m], kPanel};
     }
     for (int s = 0; s < result.step_count; ++s) {

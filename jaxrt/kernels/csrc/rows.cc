@@ -36,8 +36,12 @@ JAXRT_KERNEL(normalize) {
   const Buffer input = call.input(0), output = call.output(0);
   const int64_t width = input.dim(-1);
   require(width > 0 && output.size() == input.size(), "x is empty, or differs from the result in size");
-  require(call.input(1).has_shape({2, width}), "the scale and the bias must be [2, width]");
-  const float *xs = input.data<float>(), *scale = call.input(1).data<float>(), *bias = scale + width;
+  const Buffer affine = call.input(1);
+  const int64_t start = call.array("starts")[1];
+  require(start < 0 ? affine.has_shape({2, width}) : start <= affine.size() - 2 * width,
+          "the scale and the bias must be [2, width], alone or inside their table");
+  const float *xs = input.data<float>(), *scale = affine.data<float>() + std::max<int64_t>(start, 0),
+              *bias = scale + width;
   float* ys = output.data<float>();
   const bool centred = call.scalar<bool>("centred");
   const float epsilon = call.scalar<float>("epsilon");

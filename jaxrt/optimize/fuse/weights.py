@@ -1,7 +1,9 @@
 """Lays the small weights of a region out in one derived weight, as its instructions read them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -46,21 +48,24 @@ def pack_weights(builder: Builder) -> Pack | None:
 
     parts = [(offset, *history(buffer)) for buffer, offset in offsets.items()]
     sources = tuple(dict.fromkeys(name for _, name, _ in parts))
-
-    def make(*weights: Any) -> NDArray[np.int32]:
-        originals = dict(zip(sources, map(_words, weights), strict=True))
-        packed = np.zeros(size, np.int32)
-        for offset, name, views in parts:
-            words = originals[name]
-            for view in views:
-                words = view.read(words).ravel()
-            packed[offset : offset + words.size] = words
-        return packed
-
+    make = partial(_packed, size, parts, sources)
     layout = repr([(offset, name, [view[1:] for view in views]) for offset, name, views in parts])
     digest = hashlib.blake2b(layout.encode(), digest_size=10).hexdigest()
     value = Value(jax.core.ShapedArray((size,), np.int32))
     return Pack(f"fused({sources[0]}#{digest})", Recipe(sources, make), value, offsets)
+
+
+def _packed(
+    size: int, parts: Sequence[tuple[int, str, tuple[View, ...]]], sources: Sequence[str], *weights: Any
+) -> NDArray[np.int32]:
+    originals = dict(zip(sources, map(_words, weights), strict=True))
+    packed = np.zeros(size, np.int32)
+    for offset, name, views in parts:
+        words = originals[name]
+        for view in views:
+            words = view.read(words).ravel()
+        packed[offset : offset + words.size] = words
+    return packed
 
 
 def _words(weight: Any) -> NDArray[np.int32]:

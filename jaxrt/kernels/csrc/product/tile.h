@@ -1,22 +1,16 @@
 // The inner loops of a product: a few rows of x times one panel of a packed matrix.
-//
-// A matrix is packed as panels of kPanel columns, each contiguous: [panels, depth, kPanel]. In bfloat16,
-// neighbours in depth share a 32-bit word, [panels, depth / 2, kPanel, 2], which a shift or a mask
-// widens and which the processor's own bfloat16 product takes as it is.
 #pragma once
 
 #include <array>
 #include <type_traits>
 #include <utility>
 
-#include "simd.h"
+#include "product/panel.h"
 
 namespace jaxrt {
 
-inline constexpr int kPanel = 2 * kLanes;
+// A tile of x is stored as [chunks, rows, kChunk].
 inline constexpr int kTileRows = kRegisters == 32 ? 12 : kLanes == 8 ? 6 : 4;
-// Depth is padded to whole chunks. A tile of x is stored as [chunks, rows, kChunk].
-inline constexpr int kChunk = 16;
 
 // Memory to fetch while computing: `lines` cache lines for each chunk.
 struct Prefetch {
@@ -55,13 +49,16 @@ template <class W> JAXRT_INLINE Vec load_half(const W* w, int odd, int half) {
 }
 
 // Writes the [kRows, kPanel] product to `out`.
-template <int kRows, class X, class W>
-void multiply_tile(const X* x, const W* w, int64_t chunks, Prefetch ahead, float* out) {
+template <int kRows, class X, class Panel>
+void multiply_tile(const X* x, Panel panel, int64_t chunks, Prefetch ahead, float* out) {
+  using W = typename Panel::Element;
+  alignas(64) W expanded[kChunkSize];
   // With few rows, one chain of sums would wait on the latency of each.
   constexpr int kChains = kRows <= 2 ? 2 : 1;
   Vec sums[kChains][kRows][2] = {};
   for (int64_t chunk = 0; chunk < chunks; ++chunk, x += kRows * kChunk) {
     ahead.step();
+    const W* w = panel.next(expanded);
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 4, w += 4 * kPanel) {
       if constexpr (std::is_same_v<X, BFloat16>) {
         JAXRT_UNROLL for (int pair = 0; pair < 2; ++pair) {
@@ -98,12 +95,18 @@ void multiply_tile(const X* x, const W* w, int64_t chunks, Prefetch ahead, float
   }
 }
 
-using Tile = void (*)(const void* x, const void* w, int64_t chunks, Prefetch ahead, float* out);
+using Tile = void (*)(const void* x, const void* panel, int64_t chunks, Prefetch ahead, float* out);
 using Tiles = std::array<Tile, kTileRows>;
 
+// A tile's `panel` points to the data of a plain one, and to the reader of a compact one.
+template <class W> auto reader(const void* panel) {
+  if constexpr (std::is_same_v<W, CompactPanel>) return *static_cast<const CompactPanel*>(panel);
+  else return PlainPanel<W>(panel);
+}
+
 template <class X, class W, int... kIndex> constexpr Tiles make_tiles(std::integer_sequence<int, kIndex...>) {
-  return {+[](const void* x, const void* w, int64_t chunks, Prefetch ahead, float* out) {
-    multiply_tile<kIndex + 1>(static_cast<const X*>(x), static_cast<const W*>(w), chunks, ahead, out);
+  return {+[](const void* x, const void* panel, int64_t chunks, Prefetch ahead, float* out) {
+    multiply_tile<kIndex + 1>(static_cast<const X*>(x), reader<W>(panel), chunks, ahead, out);
   }...};
 }
 

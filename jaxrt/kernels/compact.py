@@ -1,0 +1,87 @@
+"""bfloat16 matrices in 12 bits a value, with nothing lost. csrc/product/panel.h describes the format."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrt.kernels import loader
+from jaxrt.kernels.panels import CHUNK, WIDTHS, packed_shape
+from jaxrt.kernels.primitive import define, floats
+from jaxrt.tensor.memory import lasting_bytes
+
+FAMILY = "compact"
+
+_RARITY = 1024
+"""There is room for one exception in so many values. Trained matrices have about one in ten thousand."""
+
+
+def size(depth: int, columns: int, instructions: str) -> int:
+    """How many 32-bit words a compact matrix has."""
+    panels, pairs, width, _ = packed_shape(depth, columns, jnp.bfloat16, WIDTHS[instructions])
+    return panels * width * (1 + pairs * 3 // 4) + panels + 1 + 2 * (depth * columns // _RARITY + 8)
+
+
+def compress(matrix: NDArray[Any], instructions: str) -> NDArray[np.uint32] | None:
+    """A bfloat16 `[depth, columns]` of any strides, or `None` if too many values are far below the rest."""
+    if matrix.dtype != jnp.bfloat16:
+        raise TypeError(f"Only bfloat16 matrices can be compact, and this one is {matrix.dtype}.")
+    depth, columns = matrix.shape
+    if depth * WIDTHS[instructions] >= 1 << 31:  # An exception's place would not fit its word.
+        return None
+    words = lasting_bytes(4 * size(depth, columns, instructions)).view(np.uint32)
+    strides = (stride // matrix.itemsize for stride in matrix.strides)
+    return (
+        words
+        if _call("compress", instructions, matrix, depth, columns, *strides, words, words.size)
+        else None
+    )
+
+
+def expand(words: NDArray[np.uint32], depth: int, columns: int, instructions: str) -> NDArray[Any]:
+    """The matrix as `panels.pack` would give it, but for the values of its padding."""
+    packed = np.empty(packed_shape(depth, columns, jnp.bfloat16, WIDTHS[instructions]), jnp.bfloat16)
+    words = np.ascontiguousarray(words, np.uint32)
+    if not _call("expand", instructions, words, words.size, len(packed), -(-depth // CHUNK), packed):
+        raise ValueError(f"{words.size} words are too few for a compact matrix of {depth} by {columns}.")
+    return packed
+
+
+def take_columns(words: Any, indices: Any, depth: int, columns: int) -> jax.Array:
+    """`matrix.T[indices]` in float32. An index outside the matrix takes the nearest column."""
+    result: jax.Array = _columns.bind(words, indices, depth=depth, columns=columns)[0]
+    return result
+
+
+def _call(name: str, instructions: str, *arguments: NDArray[Any] | int) -> bool:
+    function = loader.function(FAMILY, name, instructions)
+    function.restype = ctypes.c_bool
+    return bool(
+        function(
+            *(
+                ctypes.c_void_p(x.ctypes.data) if isinstance(x, np.ndarray) else ctypes.c_int64(x)
+                for x in arguments
+            )
+        )
+    )
+
+
+def _shapes(words: Any, indices: Any, *, depth: int, columns: int) -> list[tuple[int, ...]]:
+    return [(*indices.shape, depth)]
+
+
+def _run(words: Any, indices: Any, *, depth: int, columns: int) -> Any:
+    return loader.call(FAMILY, "columns", [floats((*indices.shape, depth))], words, indices, columns=columns)
+
+
+def _batched(lanes: int, mapped: Sequence[bool], *operands: Any, **params: Any) -> Any:
+    if mapped[0]:
+        raise NotImplementedError("Every lane must have the same matrix.")
+    return _columns.bind(*operands, **params)
+
+
+_columns = define("native_columns", _shapes, _run, _batched)

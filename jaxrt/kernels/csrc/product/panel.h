@@ -1,0 +1,119 @@
+// How a packed matrix is stored, and the readers that hand a panel of it out chunk by chunk.
+//
+// A matrix is packed as panels of kPanel columns, each contiguous: [panels, depth, kPanel]. In bfloat16,
+// neighbours in depth share a 32-bit word, [panels, depth / 2, kPanel, 2], which a shift or a mask
+// widens and which the processor's own bfloat16 product takes as it is.
+//
+// A compact matrix holds bfloat16 values in 12 bits each, and loses nothing. Trained weights use few
+// exponents, so each keeps its sign, its mantissa and 4 bits of exponent above its column's base. The
+// rare one that is smaller than that is an exception, and is listed apart. In 32-bit words:
+//
+//   for each panel      kPanel bases, then three rows of kPanel words for every four in bfloat16
+//   panels + 1 starts   where each panel's exceptions begin
+//   exceptions          a place in the bfloat16 panel and the bits that belong there, in order of place
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "call.h"
+#include "simd.h"
+
+namespace jaxrt {
+
+inline constexpr int kPanel = 2 * kLanes;
+// Depth is padded to whole chunks.
+inline constexpr int kChunk = 16;
+inline constexpr int kChunkSize = kChunk * kPanel;
+
+template <class W> class PlainPanel {
+ public:
+  using Element = W;
+
+  explicit PlainPanel(const void* data) : next_(static_cast<const W*>(data)) {}
+
+  JAXRT_INLINE const W* next(W*) { return std::exchange(next_, next_ + kChunkSize); }
+
+ private:
+  const W* next_;
+};
+
+struct Exception {
+  uint32_t place, bits;
+};
+
+// The sizes of the parts of a compact matrix, in words.
+struct CompactLayout {
+  int64_t panels, chunks;
+
+  int64_t panel_words() const { return kPanel + chunks * kChunkSize * 3 / 8; }
+  int64_t starts() const { return panels * panel_words(); }
+  int64_t exceptions() const { return starts() + panels + 1; }
+  // How many exceptions fit in a buffer of `words`.
+  int64_t room(int64_t words) const { return (words - exceptions()) / 2; }
+};
+
+// In each half of a word, a code is the sign in bit 15 and the rest in bits 0 to 10. The bits between
+// those, in three words, hold the codes of a fourth.
+inline constexpr uint32_t kOwnBits = 0x87ff87ff;
+
+JAXRT_INLINE Bits fourth_code(Bits a, Bits b, Bits c) {
+  return (a >> 11 & 0x000f000f) | (b >> 7 & 0x00f000f0) | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000);
+}
+
+JAXRT_INLINE void hide_fourth_code(Bits code, Bits& a, Bits& b, Bits& c) {
+  a |= (code & 0x000f000f) << 11;
+  b |= (code & 0x00f000f0) << 7;
+  c |= (code & 0x07000700) << 3 | (code & 0x80008000) >> 1;
+}
+
+class CompactPanel {
+ public:
+  using Element = BFloat16;
+
+  // `room` must not be negative. Whatever the words hold, nothing outside them is read.
+  CompactPanel(const uint32_t* words, CompactLayout layout, int64_t room, int64_t panel)
+      : bases_(words + panel * layout.panel_words()), codes_(bases_ + kPanel) {
+    const uint32_t* starts = words + layout.starts() + panel;
+    const auto* all = reinterpret_cast<const Exception*>(words + layout.exceptions());
+    exception_ = all + std::min<int64_t>(starts[0], room);
+    end_ = all + std::min<int64_t>(starts[1], room);
+    __builtin_prefetch(starts + 16);
+    __builtin_prefetch(end_ + 8);
+  }
+
+  // Expands the next chunk into `chunk`.
+  JAXRT_INLINE const BFloat16* next(BFloat16* chunk) {
+    JAXRT_UNROLL for (int half = 0; half < kPanel; half += kLanes) {
+      const Bits base = read_as<Bits>(bases_ + half);
+      JAXRT_UNROLL for (int group = 0; group < kChunk / 8; ++group) {
+        const uint32_t* from = codes_ + group * 3 * kPanel + half;
+        const Bits a = read_as<Bits>(from), b = read_as<Bits>(from + kPanel),
+                   c = read_as<Bits>(from + 2 * kPanel);
+        const Bits codes[] = {a & kOwnBits, b & kOwnBits, c & kOwnBits, fourth_code(a, b, c)};
+        JAXRT_UNROLL for (int row = 0; row < 4; ++row) {
+          const Bits pairs = codes[row] + base;
+          std::memcpy(chunk + 2 * ((group * 4 + row) * kPanel + half), &pairs, sizeof pairs);
+        }
+      }
+    }
+    codes_ += kChunkSize * 3 / 8;
+    done_ += kChunkSize;
+    for (; __builtin_expect(exception_ < end_ && exception_->place < done_, 0); ++exception_) {
+      chunk[exception_->place % kChunkSize].bits = exception_->bits;
+    }
+    return chunk;
+  }
+
+ private:
+  const uint32_t *bases_, *codes_;
+  const Exception *exception_, *end_;
+  int64_t done_ = 0;
+};
+
+// Writes a whole panel as it would be in bfloat16.
+inline void expand(CompactPanel panel, int64_t chunks, BFloat16* out) {
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) panel.next(out + chunk * kChunkSize);
+}
+
+}  // namespace jaxrt
