@@ -1,8 +1,11 @@
 """Gathers the commands, and turns expected errors into one message and an exit status."""
 
+import atexit
+import contextlib
+import gc
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import typer
 
@@ -24,6 +27,19 @@ COMMANDS: tuple[str, ...] = (
 )
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports and traces make objects that mostly stay, and at Python's own pace they are searched often."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000, *thresholds[1:])
+    atexit.register(gc.freeze)  # Nor need they be searched once more as the process ends.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command line, and always ends with `SystemExit`."""
     from jaxrt.runtime.settings import cache_compilations_unless_off

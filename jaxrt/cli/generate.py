@@ -46,7 +46,6 @@ def generate(
 ) -> None:
     """Stream text from a language model."""
     from jaxrt.models import Generator, Sampling
-    from jaxrt.models.text import transcript
 
     # Everything that can be checked is checked before the model is loaded.
     if prompts and (prompt is not None or save_state or resume):
@@ -66,10 +65,12 @@ def generate(
     texts = _read_prompts(prompts) if prompts else []
     if prompt == "-":
         prompt = _decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    if save_state or resume:
+        from jaxrt.models.text import stored
     if save_state:
-        transcript.check_target(save_state)
+        stored.check_target(save_state)
     if resume:
-        saved, _ = transcript.read(resume)
+        saved, _ = stored.read(resume)
         capacity = saved.capacity if capacity is None else capacity
         weight_dtype, compute_dtype = weight_dtype or saved.weight_dtype, compute_dtype or saved.compute_dtype
 

@@ -64,8 +64,10 @@ class _Repository:
         self.failure = ""
         try:
             with _explained():
-                listed = self._hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).siblings
-                self.names: list[str] = [file.rfilename for file in listed]
+                info = self._hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+                self.names: list[str] = [file.rfilename for file in info.siblings]
+                snapshot = self._snapshot()
+                self._cached = snapshot if snapshot and snapshot.name == info.sha else None
         except CheckpointError as error:
             self.failure = str(error)
             self._cached = self._snapshot()
@@ -80,7 +82,8 @@ class _Repository:
     def fetch(self, path: PurePosixPath) -> Path:
         if str(path) not in self.names:
             raise CheckpointError(self.failure or f"its file {path} is missing")
-        if self._cached:
+        # The client would ask the hub about each file again, though the listing has named the commit.
+        if self._cached and (self._cached / path).is_file():
             return self._cached / path
         with _explained():
             return Path(self._hub.hf_hub_download(self._name, str(path), revision=self._revision))

@@ -81,16 +81,16 @@ def _own_files(item: Any) -> set[str]:
     return names | found if (item / "_METADATA").exists() else set()
 
 
-def on_first_process(action: Callable[[], str]) -> str:
+def on_first_process(action: Callable[[], str | None]) -> str:
     """Runs `action` on one process, and gives its result or its error to them all."""
     if jax.process_count() == 1:
-        return action()
+        return action() or ""
     from jax.experimental import multihost_utils
 
     message = b""
     if jax.process_index() == 0:
         try:
-            message = b"+" + os.fsencode(action())
+            message = b"+" + os.fsencode(action() or "")
         except Exception as error:
             message = b"-" + os.fsencode(str(error))
     padded = np.frombuffer(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"), np.uint8)

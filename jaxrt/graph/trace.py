@@ -82,7 +82,7 @@ def inline(graph: Graph) -> Graph:
         inputs = tuple(renamed.get(value, value) for value in operation.inputs)
         inner = _callee(operation.kind, operation.params)
         if inner is None:
-            operations.append(replace(operation, inputs=inputs))
+            operations.append(operation if inputs == operation.inputs else replace(operation, inputs=inputs))
         else:
             outputs = _append(operations, inner, inputs, operation.origin, constants, flat=True)
             renamed.update(zip(operation.outputs, outputs, strict=True))

@@ -21,6 +21,7 @@ INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 
 _FOLDER = Path(__file__).parent / "lib"
 _lock = threading.RLock()
+_registered: set[tuple[str, str]] = set()
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -83,15 +84,26 @@ def call(
 
     `aliases` maps an operand's position to that of the result that overwrites it.
     """
+    run: Callable[..., Any] = jax.ffi.ffi_call(
+        register(family, kernel), results, input_output_aliases=dict(aliases or {}), vmap_method=vmap_method
+    )
+    return run(*operands, **attributes)
+
+
+def register(family: str, kernel: str) -> str:
+    """Makes a kernel of an `available` family known to XLA, and returns the name that it has there."""
     instructions = instruction_set()
     if instructions is None or not available(family):
         raise Error(f"The native `{family}` kernels cannot be called. The CPU runs on {status()}.")
     with _lock:
-        target = _register(_library(_FOLDER, family, instructions), family, kernel, instructions)
-    run: Callable[..., Any] = jax.ffi.ffi_call(
-        target, results, input_output_aliases=dict(aliases or {}), vmap_method=vmap_method
-    )
-    return run(*operands, **attributes)
+        _registered.add((family, kernel))
+        return _register(_library(_FOLDER, family, instructions), family, kernel, instructions)
+
+
+def registered() -> list[tuple[str, str]]:
+    """What another process must `register` to load any program that was compiled here as things are now."""
+    with _lock:
+        return [(family, kernel) for family, kernel in sorted(_registered) if available(family)]
 
 
 def function(family: str, name: str, instructions: str) -> Any:

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxrt.errors import InputError
 from jaxrt.models.layers import (
     ACTIVATIONS,
+    Linear,
     join_heads,
     layer_norm,
     look_up,
@@ -65,13 +66,13 @@ class Bert(nnx.Module):
 class Block(nnx.Module):
     def __init__(self, config: BertConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.query = nnx.Linear(config.width, config.width, rngs=rngs)
-        self.key = nnx.Linear(config.width, config.width, rngs=rngs)
-        self.value = nnx.Linear(config.width, config.width, rngs=rngs)
-        self.out = nnx.Linear(config.width, config.width, rngs=rngs)
+        self.query = Linear(config.width, config.width, rngs=rngs)
+        self.key = Linear(config.width, config.width, rngs=rngs)
+        self.value = Linear(config.width, config.width, rngs=rngs)
+        self.out = Linear(config.width, config.width, rngs=rngs)
         self.attention_norm = layer_norm(config.width, config.epsilon, rngs)
-        self.up = nnx.Linear(config.width, config.mlp_width, rngs=rngs)
-        self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
+        self.up = Linear(config.width, config.mlp_width, rngs=rngs)
+        self.down = Linear(config.mlp_width, config.width, rngs=rngs)
         self.mlp_norm = layer_norm(config.width, config.epsilon, rngs)
 
     @traced_once

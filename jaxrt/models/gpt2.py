@@ -8,6 +8,7 @@ from flax import nnx
 
 from jaxrt.models.layers import (
     ACTIVATIONS,
+    Linear,
     join_heads,
     layer_norm,
     look_up,
@@ -44,7 +45,7 @@ class GPT2(nnx.Module):
         self.blocks = nnx.List([Block(config, rngs) for _ in range(config.depth)])
         self.norm = layer_norm(config.width, config.epsilon, rngs)
         if not config.tied:
-            self.head = nnx.Linear(config.width, config.vocabulary, use_bias=False, rngs=rngs)
+            self.head = Linear(config.width, config.vocabulary, use_bias=False, rngs=rngs)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """Token ids `[B, T]` to logits `[B, T, vocabulary]`."""
@@ -61,11 +62,11 @@ class Block(nnx.Module):
     def __init__(self, config: GPT2Config, rngs: nnx.Rngs) -> None:
         self.config = config
         self.attention_norm = layer_norm(config.width, config.epsilon, rngs)
-        self.qkv = nnx.Linear(config.width, 3 * config.width, rngs=rngs)
-        self.out = nnx.Linear(config.width, config.width, rngs=rngs)
+        self.qkv = Linear(config.width, 3 * config.width, rngs=rngs)
+        self.out = Linear(config.width, config.width, rngs=rngs)
         self.mlp_norm = layer_norm(config.width, config.epsilon, rngs)
-        self.up = nnx.Linear(config.width, config.mlp_width, rngs=rngs)
-        self.down = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
+        self.up = Linear(config.width, config.mlp_width, rngs=rngs)
+        self.down = Linear(config.mlp_width, config.width, rngs=rngs)
 
     @traced_once
     def __call__(self, x: jax.Array) -> jax.Array:

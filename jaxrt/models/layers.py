@@ -18,6 +18,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+Linear = partial(nnx.Linear, kernel_init=jax.jit(nnx.initializers.lecun_normal(), static_argnums=(1, 2)))
+"""Its initializer is traced once for each shape, and not for each of hundreds of layers."""
+
+
 def traced_once(call: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Lets equal blocks share one trace of a method, if they hold nothing but parameters.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxrt.models.layers import ACTIVATIONS, join_heads, look_up, split_heads, traced_once
+from jaxrt.models.layers import ACTIVATIONS, Linear, join_heads, look_up, split_heads, traced_once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Llama(nnx.Module):
         self.blocks = nnx.List([Block(config, windows[i], rngs) for i in range(config.depth)])
         self.norm = nnx.RMSNorm(config.width, epsilon=config.epsilon, rngs=rngs)
         if not config.tied:
-            self.head = nnx.Linear(config.width, config.vocabulary, use_bias=False, rngs=rngs)
+            self.head = Linear(config.width, config.vocabulary, use_bias=False, rngs=rngs)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """Token ids `[B, T]` to logits `[B, T, vocabulary]`."""
@@ -66,7 +66,7 @@ class Llama(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: LlamaConfig, window: int | None, rngs: nnx.Rngs) -> None:
-        linear = partial(nnx.Linear, use_bias=config.mlp_bias, rngs=rngs)
+        linear = partial(Linear, use_bias=config.mlp_bias, rngs=rngs)
         self.activation = config.activation
         self.attention_norm = nnx.RMSNorm(config.width, epsilon=config.epsilon, rngs=rngs)
         self.attention = Attention(config, window, rngs)
@@ -84,12 +84,12 @@ class Block(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, window: int | None, rngs: nnx.Rngs) -> None:
-        project = partial(nnx.Linear, config.width, use_bias=config.qkv_bias, rngs=rngs)
+        project = partial(Linear, config.width, use_bias=config.qkv_bias, rngs=rngs)
         self.config, self.window = config, window
         self.query = project(config.heads * config.head_width)
         self.key = project(config.key_heads * config.head_width)
         self.value = project(config.key_heads * config.head_width)
-        self.out = nnx.Linear(self.query.out_features, config.width, use_bias=config.out_bias, rngs=rngs)
+        self.out = Linear(self.query.out_features, config.width, use_bias=config.out_bias, rngs=rngs)
         if config.qk_norm:
             self.query_norm = nnx.RMSNorm(config.head_width, epsilon=config.epsilon, rngs=rngs)
             self.key_norm = nnx.RMSNorm(config.head_width, epsilon=config.epsilon, rngs=rngs)

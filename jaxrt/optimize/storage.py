@@ -57,6 +57,14 @@ def packed(editor: Editor, matrix: Matrix, lossy: Any = None, *, streamed: bool 
     return editor.derive(form.tag, form.make, source, like=form.like, restore=form.restore if exact else None)
 
 
+def traits(weight: np.ndarray) -> tuple[bool, ...]:
+    """A quick guess at what sways `packed`: whether the values fit each narrow dtype, and have zeros."""
+    if weight.dtype not in FLOATS or weight.size < _SAMPLE:
+        return ()
+    sample = weight.flat[:: weight.size // 256 + 1].astype(np.float32)
+    return (*(_narrowed(sample, dtype) is not None for dtype in FLOATS[1:]), not sample.all())
+
+
 @dataclass(frozen=True)
 class _Panels:
     """Panels of `dtype`, from a weight of the dtype `original`."""

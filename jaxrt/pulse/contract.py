@@ -1,6 +1,6 @@
 """What the pulse pass hands to the runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,6 +8,9 @@ from jaxrt.graph import Graph
 
 POSITION = "position"
 """The state leaf that counts the pulses run so far, an int32 scalar."""
+
+foreign_rules: set[str] = set()
+"""The primitives whose rule is the user's. What the pass finds is then not kept for another process."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,14 @@ class Ending:
     """What a flushing step takes as its last input, as an int32 vector."""
     outputs: tuple[int | None, ...]
     """How many frames each output has in all; `None` where it has no time axis."""
+
+    def continued(self, before: "Ending", pulses: int) -> "Ending":
+        """The ending so many pulses later, if this one and `before`, a pulse shorter, are both regular."""
+
+        def grown(new: Sequence[Any], old: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(a if a is None else a + pulses * (a - b) for a, b in zip(new, old, strict=True))
+
+        return Ending(grown(self.lengths, before.lengths), grown(self.outputs, before.outputs))
 
 
 class Pulsed(Protocol):

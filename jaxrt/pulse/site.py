@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxrt.graph import Operation, Value, bind
 from jaxrt.pulse import bounds
+from jaxrt.pulse.contract import foreign_rules
 from jaxrt.pulse.prover import Trust
 from jaxrt.pulse.signal import Clock, Extent, Refusal, Signal, Windows, settled
 from jaxrt.pulse.transfers import transfer
@@ -37,6 +38,8 @@ def rescue_rule(*primitives: str) -> Callable[[Rule], Rule]:
 
 def _register(table: dict[str, Callable[..., Any]], primitives: Sequence[str], rule: Rule) -> Rule:
     table.update(dict.fromkeys(primitives, rule))
+    if not getattr(rule, "__module__", "").startswith("jaxrt."):
+        foreign_rules.update(primitives)
     return rule
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.errors import Error, InputError
+from jaxrt.graph.collector import collector_paused
 from jaxrt.optimize import Target
 from jaxrt.record import Record, flax_nodes, split
 from jaxrt.runtime import closures
@@ -27,6 +28,7 @@ from jaxrt.tensor import Signature
 _MODES = {"weight_dtype": ("bfloat16", "int8"), "compute_dtype": ("bfloat16",)}
 
 
+@collector_paused()
 def assemble(
     fn: Any,
     signature: Signature,

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 
 from jaxrt.errors import Error
 from jaxrt.record import Record, flax_nodes, is_tensor, source_of, split
+from jaxrt.record.tree import Build
 from jaxrt.runtime.attributes import unchanged
 
 NO_CARRY: Any = type("NoCarry", (), {"__repr__": lambda self: "<none>"})()
@@ -18,10 +20,17 @@ NO_CARRY: Any = type("NoCarry", (), {"__repr__": lambda self: "<none>"})()
 class Binding:
     """The structure of the user's objects, without their arrays. It never touches the originals again."""
 
-    def __init__(self, invoke: Callable[..., Any], roots: Sequence[tuple[str, Any]], carries: bool) -> None:
-        self._invoke, self._carries = invoke, carries
+    def __init__(
+        self,
+        invoke: Callable[..., Any],
+        roots: Sequence[tuple[str, Any]],
+        record: Record,
+        build: Build,
+        carries: bool,
+    ) -> None:
+        self.invoke, self._carries = invoke, carries
         self.prefixes = [prefix for prefix, _ in roots]
-        record, self._build = split(roots, module_hooks=False)
+        self._build = build
         self.carried = {name for name in record.leaves if carries and name.partition(".")[0] == "carry"}
         self.random = frozenset(record.random)
         self._linen_keys = record.linen_keys
@@ -40,7 +49,8 @@ class Binding:
         _check(owner, fn, bind or {})
         _warn_if_swapped(fn, list(bind or {}))
         roots = [("", owner), *(bind or {}).items(), *([] if carry is NO_CARRY else [("carry", carry)])]
-        return cls(invoke, roots, carry is not NO_CARRY), split(roots, module_hooks=False)[0]
+        record, build = split(roots, module_hooks=False)
+        return cls(invoke, roots, record, build, carry is not NO_CARRY), record
 
     def traced(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
         """The leaves that `call` takes."""
@@ -54,7 +64,7 @@ class Binding:
         """Runs one turn. Returns the leaves that were replaced, and the outputs."""
         roots = self.objects(leaves)
         with unchanged(roots[:-1] if self._carries else roots):
-            outputs = self._invoke(*(root for _, root in roots), *inputs)
+            outputs = self.invoke(*(root for _, root in roots), *inputs)
         if self._carries:
             carry, outputs = self._unpair(outputs)
             roots[-1] = "carry", carry
@@ -98,7 +108,7 @@ def _owner(fn: Any) -> tuple[Any, Callable[..., Any]]:
         return owner, lambda copy, *rest, **more: invoke(copy, *first, *rest, **{**keywords, **more})
     if inspect.ismethod(fn):
         return fn.__self__, fn.__func__
-    return fn, lambda copy, *arguments, **keywords: copy(*arguments, **keywords)
+    return fn, operator.call
 
 
 def _check(owner: Any, fn: Any, bind: Mapping[str, Any]) -> None:

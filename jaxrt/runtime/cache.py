@@ -1,11 +1,11 @@
 """A bounded cache that threads can share."""
 
-import contextlib
-import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from jaxrt.graph.collector import collector_paused
 
 T = TypeVar("T")
 
@@ -30,21 +30,9 @@ class Cache(Generic[T]):
         if (entry := self.find(key)) is None:
             with self._lock:
                 if (entry := self.find(key)) is None:
-                    with _collector_paused():
+                    with collector_paused():
                         entry = self._entries[key] = make()
                     self.made += 1
                     if len(self._entries) > self._limit:
                         self._entries.popitem(last=False)
         return entry
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes so many objects that looking for cycles among them takes a fifth of its time."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()

@@ -13,10 +13,11 @@ from jaxrt.errors import Error
 from jaxrt.optimize import Target, UnfitWeightsError
 from jaxrt.runtime.buckets import Buckets
 from jaxrt.runtime.cache import Cache
-from jaxrt.runtime.model import Model, Trace
+from jaxrt.runtime.model import Model
 from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.placement import Placement
 from jaxrt.runtime.program import Program, Runnable
+from jaxrt.runtime.shelf.programs import Blueprint, program
 from jaxrt.runtime.weights import Weights
 from jaxrt.tensor.keys import is_key, unwrap_key
 
@@ -41,7 +42,7 @@ class Engine:
     def runnable(
         self,
         key: Hashable,
-        build: Callable[[], Trace],
+        build: Callable[[], Blueprint],
         shardings: Sequence[Any],
         layout: Layout,
         lanes: int | None = None,
@@ -49,7 +50,7 @@ class Engine:
         """The program for the graph that `key` stands for, built and compiled if it is new."""
 
         def compile_() -> Program:
-            return Program(build(), shardings, layout, self.weights, replace(self.target, lanes=lanes))
+            return program(build(), shardings, layout, self.weights, replace(self.target, lanes=lanes))
 
         def attach() -> Runnable:
             # A program that relies on a property of other values gives way to one made for these.

@@ -45,12 +45,12 @@ class Layout:
         small, large = {}, []
         for name, leaf in leaves.items():
             data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-            if _nbytes(data) > SMALL or is_split(leaf.sharding):
+            if nbytes(data) > SMALL or is_split(leaf.sharding):
                 large.append(name)
             else:
                 small[name] = data
         # Leaves that fill whole cache lines go first, and so stay aligned.
-        for name, data in sorted(small.items(), key=lambda item: _nbytes(item[1]) % _LINE > 0):
+        for name, data in sorted(small.items(), key=lambda item: nbytes(item[1]) % _LINE > 0):
             slots = groups.setdefault(_holder(data.dtype), [])
             start = slots[-1].stop if slots else 0
             slots.append(_Slot(name, start, start + math.prod(data.shape), data.shape, data.dtype))
@@ -63,6 +63,11 @@ class Layout:
         }
         """The shape, dtype and sharding of each buffer, in order: packed ones first."""
         self.first_large = len(groups)
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, jax.Array], placement: Placement) -> "Layout":
+        """For arrays that are on the devices already."""
+        return cls({name: placement.struct(x, x.sharding) for name, x in arrays.items()}, placement)
 
     def pack(self, leaves: Mapping[str, Any]) -> Buffers:
         """Buffers that hold `leaves`. A large JAX array is shared, not copied."""
@@ -122,7 +127,7 @@ def _bits_as(x: jax.Array, dtype: Any) -> jax.Array:
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
 
-def _nbytes(struct: jax.ShapeDtypeStruct) -> int:
+def nbytes(struct: jax.ShapeDtypeStruct) -> int:
     return int(math.prod(struct.shape) * struct.dtype.itemsize)
 
 

@@ -80,6 +80,10 @@ class Placement:
     def struct(self, like: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding or self.whole)
 
+    def padded(self, shardings: Sequence[Any], count: int) -> list[Any]:
+        """`shardings` for the model's inputs, and `whole` for those that jaxrt adds, up to `count`."""
+        return [*shardings, *[self.whole] * (count - len(shardings))]
+
     def arriving(self, signature: Signature, arrays: Sequence[Any]) -> Shardings:
         """The sharding of each input that is split though its spec is not; `()` if there is none such."""
         found = tuple(

@@ -10,12 +10,14 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxrt.errors import Error
 
 _CACHE_BYTES = 1 << 30
+_chosen: set[str] = set()
 
 
 def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path:
     """Keeps the programs compiled from now on in a folder, for later processes, and returns that folder.
 
     This turns on JAX's persistent compilation cache, for every program however quickly it compiles.
+    Plans on a CPU also keep there what pulsing and optimizing made of their models.
     The default folder is `$JAXRT_CACHE`, or else `jaxrt/programs` in the user's cache folder.
     Unless JAX was given a size, the programs used longest ago are dropped once it holds 1 GiB.
     """
@@ -34,7 +36,15 @@ def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path:
     if jax.config.values["jax_compilation_cache_max_size"] < 0:
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     compilation_cache.reset_cache()  # JAX settles on its cache at the first compilation
+    _chosen.add(str(path))
     return path
+
+
+def plans_folder() -> Path | None:
+    """Where plans keep their own entries, while a cache that `cache_compilations` set is on."""
+    config = jax.config.values if _chosen else {}
+    folder = config.get("jax_compilation_cache_dir")
+    return Path(folder, "plans") if folder in _chosen and config["jax_enable_compilation_cache"] else None
 
 
 def limit_threads(count: int) -> None:

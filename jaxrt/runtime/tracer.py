@@ -61,6 +61,10 @@ class Tracer:
         """Like `trace`, for inputs whose types have other shardings than their specs."""
         return self._named(self._raw(sizes, own), sizes)
 
+    def skeleton(self) -> Any:
+        """What is called, and the objects that it is given, with the types of their leaves for values."""
+        return self._binding.invoke, self._binding.objects(self.leaves)
+
     def extract(self, name: str | None, leaves: Mapping[str, Any]) -> Any:
         owner, *named = self._binding.objects({leaf: leaves[leaf] for leaf in self.leaves})
         objects = dict(named)

@@ -16,6 +16,7 @@ from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.padded import Padding
 from jaxrt.runtime.placement import Shardings
 from jaxrt.runtime.program import Runnable
+from jaxrt.runtime.shelf.programs import Blueprint
 from jaxrt.runtime.state import FrozenSimpleState, SessionState, counter
 from jaxrt.runtime.tracer import Tracer
 from jaxrt.tensor import Shapes
@@ -64,7 +65,11 @@ class Turns:
             compiled = self.signature.solve(tuple(padding.shapes)) if padding else sizes
             shardings = [struct.sharding for struct in engine.placement.inputs(self.signature, compiled, own)]
             self._notice(compiled)
-            build = (lambda: padding.program.trace) if padding else (lambda: self._source(sizes, own))
+
+            def build() -> Blueprint:
+                trace = padding.program.trace if padding else self._source(sizes, own)
+                return Blueprint(lambda: trace.graph, trace.structure)
+
             run = engine.runnable(
                 padding.program if padding else (shapes, own), build, shardings, self.layout, lanes
             )

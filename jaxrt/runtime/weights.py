@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxrt.optimize import Recipe
+from jaxrt.optimize import Recipe, traits
 from jaxrt.runtime.placement import Placement, to_host
 
 
@@ -70,6 +70,20 @@ class Weights(Mapping[str, jax.Array]):
                     self._arrays[recipe.sources[0]] = _Rebuildable(sources[0], array, recipe.restore)
         result: jax.Array = array
         return result
+
+    @functools.cached_property
+    def traits(self) -> list[tuple[str, Any]]:
+        """What the optimizer is likely to make of the values of each matrix."""
+        return [(name, traits(to_host(self[name]))) for name, x in self.structs.items() if x.ndim > 1]
+
+    @functools.cached_property
+    def sample(self) -> str:
+        """Tells one checkpoint from another by a few values of each weight. It proves nothing."""
+        digest = hashlib.sha256()
+        for name in sorted(self):
+            data = to_host(self[name])
+            digest.update(data.flat[:: data.size // 16 + 1].tobytes())
+        return digest.hexdigest()
 
     @functools.cached_property
     def digest(self) -> str:

@@ -1,7 +1,7 @@
 """`save`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import format_for, write_checkpoint
+from jaxrt.formats.orbax_writer import on_first_process
 from jaxrt.record import is_tensor
 from jaxrt.tensor import RawTensor, SrcDtype
 from jaxrt.tensor.keys import unwrap_key
@@ -81,7 +82,7 @@ def save(
         framework=framework,
     )
     if spread and is_file:
-        _on_first_process(write, path)
+        on_first_process(write)
     else:
         write()
 
@@ -101,19 +102,6 @@ def _check_present(path: object, values: dict[str, Any]) -> None:
 
 def _gathered(value: jax.Array) -> Any:
     return multihost_utils.process_allgather(unwrap_key(value), tiled=True)
-
-
-def _on_first_process(write: Callable[[], None], path: object) -> None:
-    """One process writes the file, and every one returns only when it is there."""
-    is_written = False
-    try:
-        if jax.process_index() == 0:
-            write()
-            is_written = True
-    finally:
-        is_written = bool(multihost_utils.broadcast_one_to_all(np.bool_(is_written)))
-    if not is_written:
-        raise CheckpointError(f"process 0 could not write {path}. Its error says why.")
 
 
 def _slice(leaf: Leaf, value: Any, index: Index) -> Tensor:

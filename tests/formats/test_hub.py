@@ -15,7 +15,7 @@ class FakeHub:
 
     def __init__(self, folder):
         self.served, self.cache = folder / "served", folder / "cache"
-        self.online, self.fetched = True, set()
+        self.online, self.fetched, self.commit = True, set(), None
 
     def add(self, name, kind="safetensors"):
         (self.served / name).parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +31,8 @@ class FakeHub:
             error.response = types.SimpleNamespace(status_code=404)
             raise error
         names = [str(path.relative_to(self.served)) for path in self.served.rglob("*") if path.is_file()]
-        return huggingface_hub.ModelInfo(id=repository, siblings=[{"rfilename": name} for name in names])
+        siblings = [{"rfilename": name} for name in names]
+        return huggingface_hub.ModelInfo(id=repository, sha=self.commit, siblings=siblings)
 
     def hf_hub_download(self, repository, name, revision):
         home = self.cache / "models--owner--name"
@@ -63,6 +64,17 @@ def test_only_the_config_the_tokenizer_and_one_set_of_weights_are_fetched(hub):
     assert hub.fetched == {"config.json", "tokenizer.json", "extra/notes.json"}
     hub.fetched.clear()
     assert_holds("hf://owner/name", ARRAYS)
+    assert hub.fetched == {"config.json", "tokenizer.json", "model.safetensors"}
+
+
+def test_only_files_of_another_commit_or_missing_ones_are_asked_for_again(hub):
+    hub.add("model.safetensors")
+    download("owner/name", weights=False)
+    hub.fetched, hub.commit = set(), "commit-of-None"
+    assert_holds("hf://owner/name", ARRAYS)
+    assert hub.fetched == {"model.safetensors"}
+    hub.commit = "a-later-commit"
+    download("owner/name")
     assert hub.fetched == {"config.json", "tokenizer.json", "model.safetensors"}
 
 

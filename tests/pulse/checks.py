@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxrt
 from jaxrt.graph import evaluate, trace
-from jaxrt.pulse import pulse
+from jaxrt.pulse.convert import pulse
 
 WIDTH = 4
 

@@ -6,7 +6,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import jaxrt
 from jaxrt import kernels
@@ -36,23 +35,9 @@ events = []
 jax.jit(lambda x: x + 1)(0)  # JAX has now decided that it has no cache
 jaxrt.cache_compilations(FOLDER)
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
-y = jaxrt.Plan(lambda x: jax.numpy.sort(x) * 2, "f32[3]").run(np.float32([3, 1, 2]))
+y = jaxrt.Plan(lambda x: jax.numpy.sort(x) * 2, "f32[3]").run(jax.numpy.abs(np.float32([3, 1, 2])))
 print(json.dumps([np.asarray(y).tolist(), events.count("cache_hits"), events.count("cache_misses")]))
 """
-
-
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    """A user with an empty cache folder and no settings. JAX's own are put back afterwards."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("JAXRT_CACHE", raising=False)
-    (tmp_path / "file").touch()
-    before = {name: value for name, value in jax.config.values.items() if "_cache_" in name}
-    jax.config.update("jax_compilation_cache_dir", None)
-    yield tmp_path
-    for name, value in before.items():
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
 
 
 def python(code, **variables):

@@ -115,3 +115,18 @@ def test_lanes_with_prompts_of_their_own_lengths(attending):
 def test_a_bad_request_to_pulse_is_explained(spec, arguments, message):
     with pytest.raises(jaxrt.PulseError, match=message):
         jaxrt.Plan(smooth, spec).pulse(*arguments)
+
+
+def test_a_pool_loses_nothing_to_an_interrupted_compilation(monkeypatch):
+    pool = jaxrt.Plan(lambda x: jnp.cumsum(x, 0), "f32[T]").pulse("T", 1).pool(2)
+    lane = pool.open()
+    pool.push({lane: np.ones(4, np.float32)})
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    # The step of four frames is compiled, and that of one is not.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("jaxrt.runtime.engine.program", interrupted)
+        pool.push({lane: np.ones(5, np.float32)})
+    assert pool.push({lane: np.ones(5, np.float32)})[lane].tolist() == [5, 6, 7, 8, 9]

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxrt.errors import CheckpointError
 from jaxrt.formats import Checkpoint
+from jaxrt.graph.collector import collector_paused
 from jaxrt.models.published.names import Names
 from jaxrt.tensor import RawTensor
 from jaxrt.weights import load
@@ -20,6 +21,7 @@ from jaxrt.weights.rules import TORCH_NAMES
 M = TypeVar("M", bound=nnx.Module)
 
 
+@collector_paused()
 def fill(build: Callable[..., M], checkpoint: Checkpoint, names: Names, param_dtype: Any = None) -> M:
     """`build(rngs=...)` with the checkpoint's values, in `param_dtype` or else each in its file's dtype."""
     model = abstract(build)

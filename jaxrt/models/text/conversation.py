@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrt.errors import Error, InputError
-from jaxrt.models.text import transcript as transcripts
 from jaxrt.models.text.reply import Ending, Reply
 from jaxrt.models.text.sampling import GREEDY, Sampling
-from jaxrt.models.text.transcript import Saved, Transcript
+from jaxrt.models.text.transcript import Transcript
 
 if TYPE_CHECKING:
     from jaxrt.models.text.generator import Generator
@@ -47,8 +46,10 @@ class Conversation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder for `Generator.resume`. A failed save leaves an earlier one there whole."""
+        from jaxrt.models.text import stored
+
         generator = self._generator
-        saved = Saved(
+        saved = stored.Saved(
             transcript=self._transcript,
             read=self._read,
             capacity=generator.capacity,
@@ -56,7 +57,7 @@ class Conversation:
             compute_dtype=generator.compute_dtype,
         )
         stream = self._stream if self._read else generator.pulsed.session()
-        transcripts.write(Path(path), saved, stream.freeze().save)
+        stored.write(Path(path), saved, stream.freeze().save)
 
     def _write(self, asked: Transcript, reply: Reply) -> Iterator[str]:
         self.ended = None

@@ -13,7 +13,6 @@ from jaxrt.models.gpt2 import GPT2
 from jaxrt.models.llama import Llama
 from jaxrt.models.pretrained import read_model
 from jaxrt.models.published.files import ModelFiles
-from jaxrt.models.text import transcript as transcripts
 from jaxrt.models.text.conversation import Conversation, begin_reply
 from jaxrt.models.text.reply import Reply
 from jaxrt.models.text.sampling import GREEDY, Sampling
@@ -67,7 +66,9 @@ class Generator:
 
     def resume(self, path: str | os.PathLike[str]) -> "Conversation":
         """A saved conversation, with its cache, so that nothing is read again."""
-        saved, state = transcripts.read(Path(path))
+        from jaxrt.models.text import stored
+
+        saved, state = stored.read(Path(path))
         if saved.capacity != self.capacity:
             raise InputError(
                 f"{path} was saved with a capacity of {saved.capacity} tokens, not {self.capacity}. "

@@ -1,7 +1,7 @@
 """A pulsed model as a few stored steps, from which any other step is put together."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -105,16 +105,7 @@ class StoredStream:
         pulse = self.schedule.pulse
         further = max(0, -((len(self._endings) - 1 - length) // pulse))
         last = self._ending(length - further * pulse)
-        if not further:
-            return last
-        before = self._ending(length - (further + 1) * pulse)
-
-        def grown(new: Sequence[Any], old: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(a if a is None else a + further * (a - b) for a, b in zip(new, old, strict=True))
-
-        return replace(
-            last, lengths=grown(last.lengths, before.lengths), outputs=grown(last.outputs, before.outputs)
-        )
+        return last.continued(self._ending(length - (further + 1) * pulse), further) if further else last
 
     def _ending(self, length: int) -> Ending:
         if isinstance(entry := self._endings[length], str):

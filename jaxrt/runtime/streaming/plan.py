@@ -1,6 +1,5 @@
 """Pulsed plans."""
 
-from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -10,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.errors import InputError, PulseError
-from jaxrt.graph import Graph, evaluate, inline
+from jaxrt.graph import evaluate
 from jaxrt.graph import trace as trace_graph
 from jaxrt.graph.describe import Description, describe
-from jaxrt.pulse.contract import POSITION, Pulsed, Schedule
+from jaxrt.pulse.contract import POSITION, Schedule
 from jaxrt.runtime.cache import Cache
 from jaxrt.runtime.engine import PROGRAMS, Engine
 from jaxrt.runtime.model import Trace
@@ -22,6 +21,7 @@ from jaxrt.runtime.plan import Plan, State
 from jaxrt.runtime.pure import ADDED, PureSteps
 from jaxrt.runtime.state import SessionState
 from jaxrt.runtime.streaming.pool import StreamPool
+from jaxrt.runtime.streaming.pulser import Pulser
 from jaxrt.runtime.streaming.runner import Source, Streams
 from jaxrt.runtime.streaming.stream import Stream
 from jaxrt.runtime.streaming.variant import Step
@@ -44,7 +44,7 @@ class PulsedPlan(Plan):
         cls, engine: Engine, symbol: str, size: int, capacity: int | None, given: Mapping[str, int]
     ) -> Self:
         _check(engine, symbol, size, capacity)
-        source = _Pulser(symbol, int(size), capacity and int(capacity), given.get(symbol))
+        source = Pulser(symbol, int(size), capacity and int(capacity), given.get(symbol))
         return cls._from(replace(engine, programs=Cache(PROGRAMS)), source, symbol, engine.model.example)
 
     @classmethod
@@ -55,7 +55,7 @@ class PulsedPlan(Plan):
         return plan
 
     def _attach(self, engine: Engine) -> None:
-        if isinstance(self._source, _Pulser) and self._source.relies_on_others(engine):
+        if isinstance(self._source, Pulser) and self._source.relies_on_others(engine):
             self._source, engine = self._source.afresh(), replace(engine, programs=Cache(PROGRAMS))
         self._engine = engine
         self._runner = self._streams = streams = Streams(engine, self._source, self._symbol, self._example)
@@ -133,45 +133,6 @@ class PulsedPlan(Plan):
 
     def _open(self, moment: Moment, seed: int | None = None) -> Stream:  # type: ignore[override]
         return Stream(self, self._runner, moment, seed)
-
-
-class _Pulser:
-    """The `Source` for a Python model. Plans that differ only in their values share one."""
-
-    def __init__(self, symbol: str, size: int, capacity: int | None, example: int | None) -> None:
-        self._options = symbol, size, capacity, example
-        self._made: Cache[tuple[Pulsed, Any]] = Cache(PROGRAMS)
-        self._pinned: dict[str, Any] = {}
-
-    def __call__(self, engine: Engine, sizes: Mapping[str, int]) -> tuple[Pulsed, Any]:
-        return self._made.get(tuple(sizes.values()), lambda: self._pulse(engine, sizes))
-
-    def relies_on_others(self, engine: Engine) -> bool:
-        """Whether a stream was proved right for other values of some weight, such as a mask."""
-        return any(
-            not np.array_equal(old, engine.weights[name] if name in engine.weights else engine.tensors[name])
-            for name, old in self._pinned.items()
-        )
-
-    def afresh(self) -> "_Pulser":
-        return _Pulser(*self._options)
-
-    def _pulse(self, engine: Engine, sizes: Mapping[str, int]) -> tuple[Pulsed, Any]:
-        from jaxrt.pulse import pulse
-
-        model, symbol = engine.model, self._options[0]
-        structures: list[Any] = []
-
-        def graph_at(length: int) -> Graph:
-            trace = model.trace({**sizes, symbol: length})
-            structures[:] = structures or [trace.structure]
-            return inline(trace.graph)
-
-        values: Any = ChainMap(dict(engine.tensors), engine.weights)  # type: ignore[arg-type]
-        with engine.placement.scope():
-            pulsed = pulse(graph_at, *self._options, weights=values)
-        self._pinned.update((name, values[name]) for name in pulsed.pinned)
-        return pulsed, structures[0]
 
 
 def _pure_trace(streams: Streams, sizes: Mapping[str, int]) -> Trace:

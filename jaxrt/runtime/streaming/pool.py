@@ -1,7 +1,7 @@
 """A pool of streams, each at its own position."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,12 +9,22 @@ import numpy as np
 from jaxrt.errors import InputError
 from jaxrt.runtime.moment import EMPTY, Moment
 from jaxrt.runtime.pool import Lane, Pool, blamed, by_lane
+from jaxrt.runtime.program import Runnable
 from jaxrt.runtime.streaming.job import Job, Place, received
 from jaxrt.runtime.streaming.runner import Chunk, Streams, is_direct, still_open
 from jaxrt.runtime.streaming.variant import Step, Variant
 
 _LONG = 16
 """A step of this many pulses costs more for the whole pool than moving a few lanes out and back."""
+
+
+class _Call(NamedTuple):
+    """A step for some lanes, together or each `alone`. `due` has the rest of each one's `Job.steps`."""
+
+    step: Step
+    run: Runnable
+    alone: bool
+    due: Mapping[Lane, tuple[list[Any], int, int]]
 
 
 class StreamPool(Pool):
@@ -56,8 +66,8 @@ class StreamPool(Pool):
             moment, outputs = self._moment(lane), None
             if flush:
                 # Copying a large cache out of the pool is wasted where no step is left to run.
-                runs = any(True for _ in Job.flush(moment).steps())
-                job = Job.flush(self._alone(lane) if runs else moment)
+                if next((job := Job.flush(moment)).steps(), None):
+                    job = Job.flush(self._alone(lane))
                 outputs = jax.tree.map(np.asarray, self._streams.finish(job, moment.sizes)[1])
             del self._lanes[lane]
             return outputs
@@ -100,12 +110,15 @@ class StreamPool(Pool):
                 jobs[lane] = self._streams.job(self._lanes[lane], arrays, chunk, last)
             except InputError as error:
                 raise blamed(lane, error) from None
-        queues = {lane: list(job.steps())[::-1] for lane, job in jobs.items()}
-        # Several calls, or one that can fail on its data, must be undone as a whole.
+        # Everything is compiled first, so that a failure or an interrupt there loses nothing.
+        calls = list(self._calls(variant, jobs))
+        # A call that can fail on its data must be undone. After any other failure the lanes may be out of
+        # step with their buffers, which are then dropped.
         risky = bool(variant.schedule.faults)
         before, lanes = jax.tree.map(jax.numpy.copy, self._buffers) if risky else None, dict(self._lanes)
         try:
-            self._drain(variant, jobs, queues)
+            for call in calls:
+                self._run(call, jobs)
         except BaseException:
             if before is None:
                 for buffer in self._buffers:
@@ -116,24 +129,30 @@ class StreamPool(Pool):
             self._lanes[lane] = job.after(given[lane][1].sizes)
         return {lane: variant.structure.unflatten(job.outputs()) for lane, job in jobs.items()}
 
-    def _drain(self, variant: Variant, jobs: Mapping[Lane, Job], queues: dict[Lane, list[Any]]) -> None:
+    def _calls(self, variant: Variant, jobs: Mapping[Lane, Job]) -> Iterator[_Call]:
+        queues = {lane: list(job.steps())[::-1] for lane, job in jobs.items()}
         while waiting := [lane for lane, queue in queues.items() if queue]:
             # The longest steps go first, so that lanes meet again on the short ones.
             step: Step = max((queues[lane][-1][0] for lane in waiting), key=lambda step: step.pulses)
-            due = {lane: queues[lane].pop() for lane in waiting if queues[lane][-1][0] == step}
-            if step.pulses >= _LONG and 2 * len(due) <= self.size:
-                results = {lane: self._step_alone(variant, step, lane, due[lane][1]) for lane in due}
-            else:
-                outputs = self._call(variant.runnable(step, self.size), {lane: due[lane][1] for lane in due})
-                results = {lane: [output[lane.row] for output in outputs] for lane in due}
-            for lane, (_, _, first, used) in due.items():
-                try:
-                    jobs[lane].record(step, first, used, results[lane])
-                except InputError as error:
-                    raise blamed(lane, error) from None
+            due = {lane: queues[lane].pop()[1:] for lane in waiting if queues[lane][-1][0] == step}
+            alone = step.pulses >= _LONG and 2 * len(due) <= self.size
+            yield _Call(step, variant.runnable(step, None if alone else self.size), alone, due)
 
-    def _step_alone(self, variant: Variant, step: Step, lane: Lane, inputs: list[Any]) -> list[Any]:
+    def _run(self, call: _Call, jobs: Mapping[Lane, Job]) -> None:
+        inputs = {lane: arrays for lane, (arrays, _, _) in call.due.items()}
+        if call.alone:
+            results = {lane: self._step_alone(call.run, lane, inputs[lane]) for lane in inputs}
+        else:
+            outputs = self._call(call.run, inputs)
+            results = {lane: [output[lane.row] for output in outputs] for lane in inputs}
+        for lane, (_, first, used) in call.due.items():
+            try:
+                jobs[lane].record(call.step, first, used, results[lane])
+            except InputError as error:
+                raise blamed(lane, error) from None
+
+    def _step_alone(self, run: Runnable, lane: Lane, inputs: list[Any]) -> list[Any]:
         moment = self._alone(lane)
-        buffers, _, outputs = variant.runnable(step)(moment.buffers, inputs, 0)
+        buffers, _, outputs = run(moment.buffers, inputs, 0)
         self._seat(lane, moment._replace(buffers=buffers))
         return [np.asarray(output) for output in outputs]

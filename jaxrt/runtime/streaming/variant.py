@@ -17,6 +17,9 @@ from jaxrt.runtime.model import Trace
 from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.program import Runnable
 from jaxrt.runtime.pure import ADDED
+from jaxrt.runtime.shelf.programs import Blueprint
+from jaxrt.runtime.shelf.store import kept
+from jaxrt.runtime.shelf.streams import ShelvedStream
 
 
 class Step(NamedTuple):
@@ -37,6 +40,7 @@ class Variant:
     ) -> None:
         self.engine, self.pulsed, self.structure = engine, pulsed, structure
         self.symbol, self.sizes = symbol, dict(sizes)
+        self._name = pulsed.name if isinstance(pulsed, ShelvedStream) else None
         self.schedule = schedule = pulsed.schedule
         self.fingerprint = np.uint32(zlib.crc32(f"{schedule.pulse} {schedule.fingerprint}".encode()))
         self.initial = {**engine.tensors, **{ADDED + name: leaf for name, leaf in pulsed.states.items()}}
@@ -49,7 +53,13 @@ class Variant:
     def runnable(self, step: Step, lanes: int | None = None) -> Runnable:
         engine, key = self.engine, (self.symbol, *self.sizes.values(), self.schedule, step)
         shardings = [engine.placement.sharding(spec.sharding) for spec in engine.model.signature.specs]
-        return engine.runnable(key, lambda: self.trace(step), shardings, self.layout, lanes)
+
+        def build() -> Blueprint:
+            return Blueprint(
+                lambda: self.trace(step).graph, self.structure, self._name and f"{self._name} {step}"
+            )
+
+        return engine.runnable(key, build, shardings, self.layout, lanes)
 
     def trace(self, step: Step) -> Trace:
         """The step's graph, with the leaves of `layout` as its state."""
@@ -76,6 +86,9 @@ class Variant:
     @functools.cached_property
     def nothing(self) -> list[Any]:
         """For each output with a time axis, an array without frames."""
+        return kept(("nothing", self._name), self._nothing) if self._name else self._nothing()
+
+    def _nothing(self) -> list[Any]:
         outputs = self.trace(Step(1)).graph.outputs
         return [
             timing and np.empty((*y.shape[: timing.axis], 0, *y.shape[timing.axis + 1 :]), y.dtype)

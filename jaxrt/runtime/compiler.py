@@ -1,0 +1,87 @@
+"""Compiles a graph for its devices, with as few buffers crossing the call as can be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxrt.graph import Graph, evaluate
+from jaxrt.graph.liveness import Liveness
+from jaxrt.optimize import Recipe, Target, optimize
+from jaxrt.runtime.lanes import with_pause
+from jaxrt.runtime.packing import Layout, with_packed_state
+from jaxrt.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """An executable that takes the buffers of its weights, then those of the state, then its inputs.
+
+    With `target.lanes`, state, inputs and outputs have a leading axis of lanes, and a last input says
+    which lanes advance.
+    """
+
+    executable: Any
+    weights: tuple[str, ...]
+    recipes: Mapping[str, Recipe]
+    inputs: int
+    written: tuple[int, ...]
+    """The buffers of the state that it returns anew, before its outputs."""
+    donated: tuple[int, ...]
+
+
+def compile_graph(
+    graph: Graph, shardings: Sequence[Any], layout: Layout, weights: Weights, target: Target, module: str
+) -> tuple[Compiled, dict[str, jax.Array]]:
+    """Also returns the weights that it takes: a derived one lasts only while someone holds it.
+
+    `module` is its name in XLA.
+    """
+    placement = layout.placement
+    with placement.scope():
+        graph = with_packed_state(with_pause(graph) if target.lanes else graph, layout)
+        optimized = optimize(graph, weights, target, weights.derived)
+    graph = optimized.graph
+    arrays = {name: weights.derive(name, optimized.recipes) for name in graph.weights}
+    weight_layout = Layout.of(arrays, placement)
+    names, count = list(layout.buffers), len(weight_layout.buffers)
+    written = [name for name in names if name in graph.updates]
+    reusable = Liveness(graph).reusable - _written_afresh(graph)
+    donated = tuple(i for i, name in enumerate(names) if name in reusable and i >= layout.first_large)
+
+    def turn(*arguments: Any) -> list[Any]:
+        values = weight_layout.split(arguments[:count])
+
+        def lane(*rest: Any) -> list[Any]:
+            state = dict(zip(names, rest, strict=False))
+            updates, outputs = evaluate(graph, values, state, rest[len(names) :])
+            return [*(updates[name] for name in written), *outputs]
+
+        results: list[Any] = (jax.vmap(lane) if target.lanes else lane)(*arguments[count:])
+        return results
+
+    turn.__name__ = module
+    inputs = map(placement.struct, graph.inputs, placement.padded(shardings, len(graph.inputs)))
+    varying = [_with_lanes(struct, target.lanes) for struct in (*layout.buffers.values(), *inputs)]
+    kept = [layout.buffers[name].sharding for name in written]
+    jitted = jax.jit(
+        turn,
+        donate_argnums=[count + index for index in donated],
+        out_shardings=[*kept, *[None] * len(graph.outputs)] if placement.mesh else placement.whole,
+    )
+    with placement.scope():
+        executable = jitted.trace(*weight_layout.buffers.values(), *varying).lower().compile()
+    places = tuple(map(names.index, written))
+    return Compiled(executable, tuple(arrays), optimized.recipes, len(graph.inputs), places, donated), arrays
+
+
+def _written_afresh(graph: Graph) -> set[str]:
+    """The state that a foreign call writes beside its old value. To reuse that buffer, XLA would copy."""
+    calls = (op for op in graph.operations if op.kind == "ffi_call" and not op.params["input_output_aliases"])
+    written = {value for operation in calls for value in operation.outputs}
+    return {name for name, value in graph.updates.items() if value in written}
+
+
+def _with_lanes(struct: jax.ShapeDtypeStruct, lanes: int | None) -> jax.ShapeDtypeStruct:
+    return struct.update(shape=(lanes, *struct.shape)) if lanes else struct

@@ -1,0 +1,66 @@
+"""Keeps a program whole, so that a later process neither optimizes nor lowers its graph."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+from jaxrt.graph import Graph
+from jaxrt.graph.digest import digest
+from jaxrt.kernels import loader
+from jaxrt.optimize import Target
+from jaxrt.runtime.compiler import Compiled, compile_graph
+from jaxrt.runtime.packing import Layout
+from jaxrt.runtime.program import Program
+from jaxrt.runtime.shelf.store import Entry, is_open
+from jaxrt.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a program is made from. `structure` is that of its outputs."""
+
+    graph: Callable[[], Graph]
+    structure: Any
+    name: str | None = None
+    """Stands for the graph in every process, so that it need not be built."""
+
+
+def program(
+    blueprint: Blueprint, shardings: Sequence[Any], layout: Layout, weights: Weights, target: Target
+) -> Program:
+    """The program from the shelf, or else a new one, which is put there."""
+    entry, graph = None, None
+    if is_open(layout.placement):
+        graph = None if blueprint.name else blueprint.graph()
+        if name := blueprint.name or (graph and digest(graph)):
+            # Recipes check their weights. The traits only give other values the layout that suits them.
+            entry = Entry.of("program", name, target, layout.leaves, shardings, weights.traits)
+    made = entry and entry.read(lambda stored: _loaded(stored, weights, layout))
+    if not made:
+        # An executable that JAX's own cache gives back is serialized without its code, and would then fail
+        # when it runs. Under a new name it is sure to be compiled.
+        module = f"turn_{uuid.uuid4().hex}" if entry else "turn"
+        made = compile_graph(graph or blueprint.graph(), shardings, layout, weights, target, module)
+        if entry:
+            entry.write(lambda: _stored(made[0]))
+    return Program(*made, blueprint.structure, shardings, layout)
+
+
+def _stored(compiled: Compiled) -> Any:
+    return replace(compiled, executable=None), serialize(compiled.executable), loader.registered()
+
+
+def _loaded(stored: Any, weights: Weights, layout: Layout) -> tuple[Compiled, dict[str, jax.Array]]:
+    compiled, (code, takes, gives), calls = stored
+    for family, kernel in calls:
+        loader.register(family, kernel)
+    (device,) = layout.placement.whole.device_set
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(deserialize_and_load, code, takes, gives, device.client, [device])
+        arrays = {name: weights.derive(name, compiled.recipes) for name in compiled.weights}
+        return replace(compiled, executable=loading.result()), arrays

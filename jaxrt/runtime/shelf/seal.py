@@ -1,0 +1,30 @@
+"""Names a model that has no code of the user's, and so cannot change unless its attributes do."""
+
+import hashlib
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_LIBRARIES = ("jaxrt", "flax", "jax", "jaxlib", "numpy", "ml_dtypes")
+_PLAIN = ("builtins", "collections", "copyreg", "functools", "_operator")
+
+
+def seal(objects: Callable[[], Any]) -> str | None:
+    """A digest of `objects()`, or `None` unless all of their classes and functions are a known library's."""
+    data = io.BytesIO()
+    try:
+        _Sealer(data).dump(objects())
+    except Exception:  # What cannot be built or pickled can raise anything.
+        return None
+    versions = [getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES]
+    return hashlib.sha256(data.getvalue() + repr(versions).encode()).hexdigest()
+
+
+class _Sealer(pickle.Pickler):
+    def reducer_override(self, x: Any) -> Any:
+        home = getattr(x, "__module__", None) or type(x).__module__
+        if home.partition(".")[0] not in (*_LIBRARIES, *_PLAIN):
+            raise pickle.PicklingError(f"{home} may be the user's")
+        return NotImplemented

@@ -1,0 +1,72 @@
+"""Pulses a Python model, once for each set of sizes of its other symbols."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrt.graph import Graph, inline
+from jaxrt.graph.digest import digest
+from jaxrt.pulse.contract import Pulsed, foreign_rules
+from jaxrt.runtime.cache import Cache
+from jaxrt.runtime.engine import PROGRAMS, Engine
+from jaxrt.runtime.shelf.seal import seal
+from jaxrt.runtime.shelf.store import Entry, is_open
+from jaxrt.runtime.shelf.streams import GraphAt, shelved
+from jaxrt.runtime.tracer import Tracer
+
+
+class Pulser:
+    """The `Source` for a Python model. Plans that differ only in their values share one."""
+
+    def __init__(self, symbol: str, size: int, capacity: int | None, example: int | None) -> None:
+        self._options = symbol, size, capacity, example
+        self._made: Cache[tuple[Pulsed, Any]] = Cache(PROGRAMS)
+        self._pinned: dict[str, Any] = {}
+
+    def __call__(self, engine: Engine, sizes: Mapping[str, int]) -> tuple[Pulsed, Any]:
+        return self._made.get(tuple(sizes.values()), lambda: self._pulse(engine, sizes))
+
+    def relies_on_others(self, engine: Engine) -> bool:
+        """Whether a stream was proved right for other values of some weight, such as a mask."""
+        return any(
+            not np.array_equal(old, engine.weights[name] if name in engine.weights else engine.tensors[name])
+            for name, old in self._pinned.items()
+        )
+
+    def afresh(self) -> "Pulser":
+        return Pulser(*self._options)
+
+    def _pulse(self, engine: Engine, sizes: Mapping[str, int]) -> tuple[Pulsed, Any]:
+        model, symbol = engine.model, self._options[0]
+        structures: list[Any] = []
+
+        def graph_at(length: int) -> Graph:
+            trace = model.trace({**sizes, symbol: length})
+            structures[:] = structures or [trace.structure]
+            return inline(trace.graph)
+
+        values: Any = ChainMap(dict(engine.tensors), engine.weights)  # type: ignore[arg-type]
+
+        def run(traces: GraphAt) -> Pulsed:
+            from jaxrt.pulse.convert import pulse
+
+            with engine.placement.scope():
+                return pulse(traces, *self._options, weights=values)
+
+        if isinstance(model, Tracer) and (entry := self._entry(engine, sizes)):
+            pulsed = shelved(entry, self._options, run, graph_at, values, seal(model.skeleton))
+        else:
+            pulsed = run(graph_at)
+        self._pinned.update((name, values[name]) for name in pulsed.pinned)
+        return pulsed, structures[0] if structures else model.trace(model.example).structure
+
+    def _entry(self, engine: Engine, sizes: Mapping[str, int]) -> Entry | None:
+        """The stream's place on the shelf, if it can have one."""
+        model = engine.model
+        if foreign_rules or not is_open(engine.placement):
+            return None
+        if (name := digest(inline(model.trace(model.example).graph))) is None:
+            return None
+        return Entry.of("stream", name, str(model.signature), self._options, sizes, engine.weights.sample)
