@@ -143,6 +143,6 @@ def _warn_if_swapped(fn: Any, names: Sequence[str]) -> None:
             warnings.warn(
                 f"bind is passed in order, so the parameter `{parameter}` gets bind[{name!r}]. "
                 f"List bind in the function's order: {', '.join(parameters)}.",
-                stacklevel=5,
+                stacklevel=6,
             )
             return
