@@ -27,7 +27,7 @@ FAMILIES = {
     "estimates": ("Estimated memory", ("peak-bytes",)),
     "startup": (
         "Starting up",
-        ("start-tcn", "start-gtcrn", "start-smollm2", "start-minilm", "start-resnet18"),
+        ("start-tcn", "start-gtcrn", "start-smollm2", "start-generate", "start-minilm", "start-resnet18"),
     ),
 }
 

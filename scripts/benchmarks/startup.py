@@ -1,18 +1,25 @@
 """From a new process to its first result. Each contender imports only what it needs, so imports are local."""
 
+import os
+import statistics
+import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 
 from . import files, memory, peers
-from .harness import Options, agree, in_new_process
+from .harness import Disagreement, Options, agree, in_new_process
 from .results import Result
 
 Start = Callable[[Path], peers.Call]
 CAPACITY = 256
+LAPS = 5
+"""For the rows that have a target."""
 
 
 def _first_result(
@@ -32,17 +39,49 @@ def _compare(
     others: dict[str, tuple[Start, Path]],
     tolerance: float = 1e-3,
     must: float | None = None,
+    laps: int = 1,
 ) -> Iterator[Result]:
-    outputs, times, peaks, again = {}, {}, {}, "a second start"
-    with tempfile.TemporaryDirectory() as folder:
-        for name, (start, path) in (others | {"jaxrt": ours, again: ours}).items():
-            cache, launched = None if name in others else folder, time.monotonic()
-            outputs[name], ended, peaks[name] = in_new_process(_first_result, start, path, x, cache)
-            times[name] = ended - launched
-    agree(outputs, tolerance)
+    outputs, peaks, again = {}, {}, "a second start"
+    samples: dict[str, list[float]] = defaultdict(list)
+    for _ in range(laps):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, (start, path) in (others | {"jaxrt": ours, again: ours}).items():
+                cache, launched = None if name in others else folder, time.monotonic()
+                outputs[name], ended, peaks[name] = in_new_process(_first_result, start, path, x, cache)
+                samples[name].append(ended - launched)
+        agree(outputs, tolerance)
+    times = {name: statistics.median(seconds) for name, seconds in samples.items()}
     yield Result.of(f"{model}, first result", times, *others)
     yield Result(f"{model}, second start", times[again], peers={"the first": times["jaxrt"]}, must=must)
     yield Result.of(f"{model}, peak memory", peaks, *others, unit="B")
+
+
+def _first_token(folder: Path, cache: str) -> tuple[float, bytes]:
+    """The seconds until `jaxrt generate` prints something, and all that it prints."""
+    command = [sys.executable, "-m", "jaxrt.cli", "generate", str(folder), "What is JAX?", "--max-tokens=8"]
+    launched = time.monotonic()
+    with Popen(
+        command, stdout=PIPE, stderr=PIPE, bufsize=0, env=os.environ | {"JAXRT_CACHE": cache}
+    ) as process:
+        first, elapsed = process.stdout.read(1), time.monotonic() - launched
+        rest, errors = process.communicate()
+    if process.returncode:
+        raise RuntimeError(errors.decode())
+    return elapsed, first + rest
+
+
+def start_generate(options: Options) -> Iterator[Result]:
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        files.download(files.SMOLLM2, name)
+    folder, laps = files.model_folder(files.SMOLLM2), []
+    for _ in range(options.size(LAPS, 1)):
+        with tempfile.TemporaryDirectory() as cache:
+            (first, said), (second, again) = _first_token(folder, cache), _first_token(folder, cache)
+        if said != again:
+            raise Disagreement(f"the first start wrote {said!r} and the second {again!r}")
+        laps.append((first, second))
+    first, second = map(statistics.median, zip(*laps, strict=True))
+    yield Result("`jaxrt generate` with SmolLM2, second start", second, peers={"the first": first}, must=2)
 
 
 def start_tcn(options: Options) -> Iterator[Result]:
@@ -64,7 +103,15 @@ def start_smollm2(options: Options) -> Iterator[Result]:
 
     others = {"llama.cpp BF16": (_llama_cpp, peer_files.smollm2_gguf(options, "BF16"))}
     ours = _smollm2, files.model_folder(files.SMOLLM2)
-    return _compare("SmolLM2", files.text_ids(files.SMOLLM2, 1, 20), ours, others, 0.03, must=2)
+    return _compare(
+        "SmolLM2",
+        files.text_ids(files.SMOLLM2, 1, 20),
+        ours,
+        others,
+        0.03,
+        must=2,
+        laps=options.size(LAPS, 1),
+    )
 
 
 def start_minilm(options: Options) -> Iterator[Result]:
