@@ -3,6 +3,8 @@
 import enum
 import functools
 import hashlib
+import logging
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,8 +33,16 @@ def digest(graph: Graph) -> str | None:
     """
     try:
         return _digest(graph)
-    except _OpaqueError:
+    except _OpaqueError as error:
+        logging.getLogger("jaxrt").info("a graph has no digest, because of %.200s", error)
         return None
+
+
+def global_name(function: Any) -> str | None:
+    """The full name of a function, jitted or not, if its module has it under that name."""
+    module, name = (getattr(function, part, None) for part in ("__module__", "__name__"))
+    found = isinstance(module, str) and isinstance(name, str) and getattr(sys.modules.get(module), name, None)
+    return f"{module}.{name}" if found is function else None
 
 
 @functools.cache
@@ -45,7 +55,9 @@ def known_primitives() -> Mapping[str, Primitive]:
     def of(*modules: Any) -> set[Primitive]:
         return {x for module in modules for x in vars(module).values() if isinstance(x, Primitive)}
 
-    return {x.name: x for x in (of(jax.lax, jax.random, primitives) - of(jax.lax.linalg)) | {filled_p}}
+    keys = jax.make_jaxpr(lambda: jax.random.key_data(jax.random.wrap_key_data(jax.random.PRNGKey(0))))()
+    unnamed = {filled_p, *(equation.primitive for equation in keys.eqns)}
+    return {x.name: x for x in (of(jax.lax, jax.random, primitives) - of(jax.lax.linalg)) | unnamed}
 
 
 def _digest(graph: Graph) -> str:
@@ -71,7 +83,7 @@ def _digest(graph: Graph) -> str:
 
 def _operation(operation: Operation) -> str:
     if known_primitives().get(operation.kind) is not operation.primitive or has_effects(operation):
-        raise _OpaqueError
+        raise _OpaqueError(operation)
     return _hash(f"{operation.kind} {_spell(operation.params)} {_spell(operation.context)}".encode())
 
 
@@ -86,16 +98,18 @@ def _spell(x: Any) -> str:
         return f"{x.dtype}{x.shape} {_data(x)}"
     if hasattr(x, "eqns"):
         return _digest(body(x))
+    if callable(x) and (name := global_name(x)) and name.startswith("jax."):
+        return name
     # JAX's small records, such as a sharding, print all that they hold.
     is_jaxs = type(x).__module__.partition(".")[0] in ("jax", "jaxlib")
     if not is_jaxs or callable(x) or " at 0x" in repr(x):
-        raise _OpaqueError
+        raise _OpaqueError(x)
     return repr(x)
 
 
 def _data(constant: Any) -> str:
     if isinstance(constant, jax.core.Tracer):
-        raise _OpaqueError
+        raise _OpaqueError(constant)
     array = np.asarray(unwrap_key(constant) if isinstance(constant, jax.Array) else constant)
     return _hash(array.tobytes())
 

@@ -81,6 +81,10 @@ class Pulsed(Protocol):
     def pinned(self) -> frozenset[str]:
         """The weights whose values a proof relies on, such as a mask that is kept as an array."""
 
+    @property
+    def tried(self) -> frozenset[str]:
+        """The weights that a trial has run on, where the model's traces differ between lengths."""
+
     def graph(self, pulses: int, *, last: int | None = None, flush: bool = False) -> Graph:
         """The step that advances the stream from `n` to `n + pulses` pulses.
 

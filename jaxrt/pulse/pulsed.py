@@ -1,6 +1,5 @@
 """A model as a stream: its signals, put behind the `Pulsed` contract."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,9 +36,8 @@ class PulsedModel:
             **{name: leaf.initial for leaf, name in program.names.items()},
         }
         self.pinned = frozenset().union(*(prover.pinned for prover in builder.trusted))
-        self.endings = Endings(
-            reference, builder, self._timings, functools.partial(trial.agrees, self, builder.weights)
-        )
+        self.tried = frozenset[str]()
+        self.endings = Endings(reference, builder, self._timings, self._agrees)
         growths = map(reference.family.growth, self._model.inputs)
         self.schedule = Schedule(
             pulse=reference.size,
@@ -98,6 +96,10 @@ class PulsedModel:
         if flush:
             inputs.append(jax.ShapeDtypeStruct((len(self._builder.extents),), np.int32))
         return prune(trace(advance, {**self._model.weights, **self._model.state}, self.states, inputs))
+
+    def _agrees(self, whole: Graph, length: int, ending: Ending) -> bool:
+        self.tried = self.tried.union(*((*graph.weights, *graph.state) for graph in (whole, self._model)))
+        return trial.agrees(self, self._builder.weights, whole, length, ending)
 
     def _requests(self, pulses: int, last: int | None) -> Sequence[Request]:
         def window(timing: Timing) -> Window:

@@ -77,15 +77,6 @@ class Weights(Mapping[str, jax.Array]):
         return [(name, traits(to_host(self[name]))) for name, x in self.structs.items() if x.ndim > 1]
 
     @functools.cached_property
-    def sample(self) -> str:
-        """Tells one checkpoint from another by a few values of each weight. It proves nothing."""
-        digest = hashlib.sha256()
-        for name in sorted(self):
-            data = to_host(self[name])
-            digest.update(data.flat[:: data.size // 16 + 1].tobytes())
-        return digest.hexdigest()
-
-    @functools.cached_property
     def digest(self) -> str:
         """Identifies the names, types and bits of the weights, wherever they are placed."""
         digest = hashlib.sha256()

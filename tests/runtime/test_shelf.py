@@ -136,6 +136,60 @@ def test_a_mask_that_is_a_weight_is_checked_again(work):
         assert_allclose(streamed(model, capacity=100), model(X), atol=1e-5)
 
 
+def test_a_branch_that_only_some_weights_hide_is_tried_again(work):
+    def pulse(w):
+        def model(w, x):
+            return jnp.cumsum(x, 0) + w if len(x) < 10 else jnp.cumsum(x, 0)
+
+        return jaxrt.Plan(model, "f32[T,64]", bind={"w": w}).pulse("T", 1)
+
+    pulse(np.zeros((1, 64), np.float32))
+    with pytest.raises(jaxrt.PulseError, match="must not branch"):
+        pulse(np.eye(1, 64, 1, np.float32))
+
+
+def test_a_model_that_changes_before_it_is_pulsed_in_earnest_is_refused(work):
+    factor = [2.0]
+    plans = [jaxrt.Plan(lambda x: jnp.cumsum(x, 1) * factor[0], "f32[1,T,4]").pulse("T", 1) for _ in range(2)]
+    factor[0] = 3.0
+    with pytest.raises(jaxrt.Error, match="changed its behaviour"):
+        plans[1].run(X)
+
+
+def test_recipes_with_numbers_in_them_serve_other_weights_too(work):
+    def model(w, x):
+        return x @ (w * jax.lax.rsqrt(jnp.sum(w * w, 0, keepdims=True) + 0.5))
+
+    x, w, other = normal(2, (3, 40), (40, 40), (40, 40))
+    for compiled in (1, 0):
+        plan = jaxrt.Plan(model, x, bind={"w": w})
+        assert_allclose(plan.run(x), model(w, x), atol=1e-5)
+        assert_allclose(plan.with_weights({"w": other}).run(x), model(other, x), atol=1e-5)
+        assert work()["compiled"] == compiled
+
+
+def test_batch_norm_and_raw_keys_are_kept(work):
+    rngs = nnx.Rngs(0)
+    layers = nnx.Sequential(
+        nnx.Conv(4, 4, 3, rngs=rngs), nnx.BatchNorm(4, use_running_average=True, rngs=rngs)
+    )
+
+    def model(x):
+        return layers(x) + jax.random.normal(jax.random.PRNGKey(1), x.shape)
+
+    for compiled in (1, 0):
+        assert_allclose(jaxrt.Plan(model, X).run(X), model(X), atol=1e-5)
+        assert work()["compiled"] == compiled
+
+
+@pytest.mark.parametrize("part", ["serialize", "deserialize_and_load"])
+def test_a_program_that_cannot_be_kept_is_left_to_jaxs_cache(work, home, monkeypatch, part):
+    monkeypatch.setattr(programs, part, None)
+    for _ in range(4):
+        assert jaxrt.Plan(jnp.sort, "f32[2]").run(np.float32([2, 1])).tolist() == [1, 2]
+    assert len(list((home / "cache").glob("*turn*-cache"))) == 2
+
+
 def test_a_capacity_has_programs_of_its_own(work):
     model = Llama(LLAMA, rngs=nnx.Rngs(0))
     for capacity in (24, 32):
@@ -163,7 +217,7 @@ def test_any_code_of_the_users_breaks_the_seal():
         return lambda: nnx.eval_shape(lambda: kind(2, width, rngs=nnx.Rngs(0), **options))
 
     assert seal(linear()) == seal(linear()) != seal(linear(width=3))
-    assert seal(linear()) is not None
+    assert None not in (seal(linear()), seal(lambda: nnx.Sequential(nnx.relu, jnp.tanh)))
     assert seal(linear(Mine)) is seal(linear(dot_general=averaging)) is seal(Memory) is None
 
 

@@ -39,7 +39,7 @@ def stream_facts(pulsed: Pulsed) -> dict[str, Any]:
 class StoredStream:
     """The `Pulsed` of an artifact. `frames` gives the inputs for some length of time."""
 
-    pinned: frozenset[str] = frozenset()
+    pinned = tried = frozenset[str]()
 
     def __init__(
         self,

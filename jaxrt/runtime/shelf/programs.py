@@ -12,12 +12,16 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jaxrt.graph import Graph
 from jaxrt.graph.digest import digest
 from jaxrt.kernels import loader
-from jaxrt.optimize import Target
+from jaxrt.optimize import Target, UnfitWeightsError
 from jaxrt.runtime.compiler import Compiled, compile_graph
 from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.program import Program
-from jaxrt.runtime.shelf.store import Entry, is_open
+from jaxrt.runtime.shelf.store import Entry, is_open, log
 from jaxrt.runtime.weights import Weights
+
+_Made = tuple[Compiled, dict[str, jax.Array]]
+_UNKEPT = "unkept"
+"""The value of an entry whose program cannot be stored or loaded, so that it is not tried at every start."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +44,44 @@ def program(
         if name := blueprint.name or (graph and digest(graph)):
             # Recipes check their weights. The traits only give other values the layout that suits them.
             entry = Entry.of("program", name, target, layout.leaves, shardings, weights.traits)
-    made = entry and entry.read(lambda stored: _loaded(stored, weights, layout))
-    if not made:
-        # An executable that JAX's own cache gives back is serialized without its code, and would then fail
-        # when it runs. Under a new name it is sure to be compiled.
-        module = f"turn_{uuid.uuid4().hex}" if entry else "turn"
-        made = compile_graph(graph or blueprint.graph(), shardings, layout, weights, target, module)
-        if entry:
-            entry.write(lambda: _stored(made[0]))
-    return Program(*made, blueprint.structure, shardings, layout)
+
+    def compile_(module: str) -> _Made:
+        return compile_graph(graph or blueprint.graph(), shardings, layout, weights, target, module)
+
+    made = _through(entry, compile_, weights, layout) if entry else None
+    return Program(*(made or compile_("turn")), blueprint.structure, shardings, layout)
+
+
+def _through(
+    entry: Entry, compile_: Callable[[str], _Made], weights: Weights, layout: Layout
+) -> _Made | None:
+    """Reads the entry, or else fills it. `None` leaves the program to JAX's own cache."""
+    if (stored := entry.read()) == _UNKEPT:
+        return None
+    try:
+        if stored is not None:
+            return _loaded(stored, weights, layout)
+    except UnfitWeightsError:
+        pass
+    except Exception as error:
+        log.info("%s cannot be loaded: %r", entry.path, error)
+        entry.write(lambda: _UNKEPT)
+        return None
+    if not entry.is_writable():
+        return None
+    # An executable that JAX's own cache gives back is serialized without its code, and would then fail
+    # when it runs. Under a new name it is sure to be compiled.
+    made = compile_(f"turn_{uuid.uuid4().hex}")
+    if not entry.write(lambda: _stored(made[0])):
+        entry.write(lambda: _UNKEPT)
+    return made
 
 
 def _stored(compiled: Compiled) -> Any:
     return replace(compiled, executable=None), serialize(compiled.executable), loader.registered()
 
 
-def _loaded(stored: Any, weights: Weights, layout: Layout) -> tuple[Compiled, dict[str, jax.Array]]:
+def _loaded(stored: Any, weights: Weights, layout: Layout) -> _Made:
     compiled, (code, takes, gives), calls = stored
     for family, kernel in calls:
         loader.register(family, kernel)

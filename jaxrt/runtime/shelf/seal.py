@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from jaxrt.graph.digest import global_name
+
 _LIBRARIES = ("jaxrt", "flax", "jax", "jaxlib", "numpy", "ml_dtypes")
 _PLAIN = ("builtins", "collections", "copyreg", "functools", "_operator")
 
@@ -27,4 +29,5 @@ class _Sealer(pickle.Pickler):
         home = getattr(x, "__module__", None) or type(x).__module__
         if home.partition(".")[0] not in (*_LIBRARIES, *_PLAIN):
             raise pickle.PicklingError(f"{home} may be the user's")
-        return NotImplemented
+        # Pickle cannot tell that a wrapped function, such as `relu`, has a name.
+        return x.__name__ if callable(x) and global_name(x) else NotImplemented

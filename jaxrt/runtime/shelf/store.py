@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 
-from jaxrt.graph import Operation
-from jaxrt.graph.digest import known_primitives
+from jaxrt.graph import Operation, Value
+from jaxrt.graph.digest import global_name, known_primitives
 from jaxrt.runtime.placement import Placement
 from jaxrt.runtime.settings import plans_folder
 from jaxrt.runtime.shelf.environment import environment
@@ -26,8 +27,7 @@ T = TypeVar("T")
 
 _VERSION = 1
 _CHECKSUM = hashlib.sha256().digest_size
-_JITTED: type[Any] = type(jax.jit(lambda: None))
-_log = logging.getLogger("jaxrt")
+log = logging.getLogger("jaxrt")
 
 
 def is_open(placement: Placement) -> bool:
@@ -48,22 +48,22 @@ class Entry:
             return None
         return cls(folder / hashlib.sha256(repr((_VERSION, environment(), key)).encode()).hexdigest())
 
-    def read(self, open_: Callable[[Any], T]) -> T | None:
-        """`open_(value)`, or `None` if the entry is empty or anything goes wrong."""
+    def read(self) -> Any:
+        """The value, or `None` if the entry is empty or anything goes wrong."""
         try:
             data = self.path.read_bytes()
             if self._checksum(data[_CHECKSUM:]) != data[:_CHECKSUM]:
                 raise ValueError("it is damaged")
             self._touch()
-            return open_(_Unpickler(io.BytesIO(data[_CHECKSUM:])).load())
+            return _Unpickler(io.BytesIO(data[_CHECKSUM:])).load()
         except FileNotFoundError:
             return None
         except Exception as error:
-            _log.info("%s is left unused: %r", self.path, error)
+            log.info("%s is left unused: %r", self.path, error)
             return None
 
-    def write(self, make: Callable[[], Any]) -> None:
-        """Keeps `make()`, unless anything goes wrong."""
+    def write(self, make: Callable[[], Any]) -> bool:
+        """Keeps `make()`. Returns false if anything goes wrong."""
         folder, data = self.path.parent, io.BytesIO()
         try:
             _Pickler(data, pickle.HIGHEST_PROTOCOL).dump(make())
@@ -74,7 +74,14 @@ class Entry:
             self._touch()
             _trim(folder, jax.config.values["jax_compilation_cache_max_size"])
         except Exception as error:
-            _log.info("%s is not kept: %r", self.path, error)
+            log.info("%s is not kept: %r", self.path, error)
+            return False
+        return True
+
+    def is_writable(self) -> bool:
+        with contextlib.suppress(OSError):
+            self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        return self.path.parent.is_dir() and os.access(self.path.parent, os.W_OK)
 
     def _touch(self) -> None:
         now = time.time_ns()  # The file system's own clock is too coarse to order entries.
@@ -88,12 +95,11 @@ class Entry:
 def kept(key: Any, make: Callable[[], T]) -> T:
     """`make()`, or what it gave an earlier process for the same `key`."""
     entry = Entry.of(key)
-    if entry and (found := entry.read(lambda value: [value])):
-        result: T = found[0]
-        return result
-    result = make()
-    if entry:
-        entry.write(lambda: result)
+    result: T | None = entry.read() if entry else None
+    if result is None:
+        result = make()
+        if entry:
+            entry.write(lambda: result)
     return result
 
 
@@ -119,7 +125,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, x: Any) -> Any:
         if isinstance(x, Operation):
             return Operation, (x.primitive, x.inputs, x.outputs, dict(x.params), (), x.context)
-        return x.__qualname__ if isinstance(x, _JITTED) else NotImplemented
+        if isinstance(x, Value) and x.constant is not None:
+            # JAX's own literals come back from a pickle broken.
+            return Value, (x.aval, np.array(x.constant, x.dtype))
+        return x.__name__ if callable(x) and global_name(x) else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):

@@ -32,6 +32,7 @@ class _Findings:
     """The digest of the model at each length."""
     seal: str | None
     pinned: Mapping[str, str]
+    tried: Mapping[str, str]
     schedule: Schedule
     states: Mapping[str, Any]
     """A leaf that starts at zero is only a shape and a dtype."""
@@ -39,17 +40,18 @@ class _Findings:
     """For some remainders, a regular length, its ending, and the ending a pulse later."""
 
     def hold(self, traces: "_Traces", values: Mapping[str, Any], seal: str | None) -> bool:
-        if any(_values(values[name]) != old for name, old in self.pinned.items()):
+        if any(_values(values[name]) != old for name, old in {**self.pinned, **self.tried}.items()):
             return False
         is_same = seal is not None and seal == self.seal
-        return is_same or all(traces.digest(length) == old for length, old in self.traces.items())
+        return is_same or traces.match(self.traces)
 
 
 class ShelvedStream:
     """A `Pulsed` that runs the pass only if it is asked for more than the shelf has."""
 
     def __init__(self, findings: _Findings, pulsed: Callable[[], Pulsed]) -> None:
-        self.schedule, self.pinned = findings.schedule, frozenset(findings.pinned)
+        self.schedule = findings.schedule
+        self.pinned, self.tried = frozenset(findings.pinned), frozenset(findings.tried)
         self.states = {
             name: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
             for name, x in findings.states.items()
@@ -82,9 +84,9 @@ def shelved(
     A model with the `seal` that it had before is not traced again.
     """
     traces = _Traces(graph_at)
-    findings: _Findings | None = entry.read(lambda found: found)
+    findings: _Findings | None = entry.read()
     if findings and findings.hold(traces, values, seal):
-        return ShelvedStream(findings, _when_needed(pulse, traces))
+        return ShelvedStream(findings, _when_needed(pulse, graph_at, findings))
     pulsed = pulse(traces.at)
     findings = _findings(pulsed, options, traces, values, seal)
     traces.forget()
@@ -119,6 +121,9 @@ class _Traces:
         except Error:
             return _REJECTED
 
+    def match(self, digests: Mapping[int, str | None]) -> bool:
+        return all(self.digest(length) == old for length, old in digests.items())
+
     def digests(self) -> dict[int, str | None]:
         return {length: self.digest(length) for length in sorted(self._kept or ())}
 
@@ -126,11 +131,18 @@ class _Traces:
         self._kept = None
 
 
-def _when_needed(pulse: Callable[[GraphAt], Pulsed], traces: _Traces) -> Callable[[], Pulsed]:
+def _when_needed(
+    pulse: Callable[[GraphAt], Pulsed], graph_at: GraphAt, findings: _Findings
+) -> Callable[[], Pulsed]:
     once: Cache[Pulsed] = Cache(1)
 
     def make() -> Pulsed:
+        traces = _Traces(graph_at)
         with jax.core.eval_context():  # The caller may be under `jit`.
+            if not traces.match(findings.traces):
+                raise Error(
+                    "the model's code has changed its behaviour since the plan was pulsed. Make a new plan."
+                )
             pulsed = pulse(traces.at)
         traces.forget()
         return pulsed
@@ -149,8 +161,10 @@ def _findings(
         with contextlib.suppress(InputError):
             endings[rest] = start, pulsed.ending(start), pulsed.ending(start + schedule.pulse)
     states = {name: _without_zeros(leaf) for name, leaf in pulsed.states.items()}
-    pinned = {name: _values(values[name]) for name in sorted(pulsed.pinned)}
-    return _Findings(options, traces.digests(), seal, pinned, schedule, states, endings)
+    pinned, tried = (
+        {name: _values(values[name]) for name in sorted(names)} for names in (pulsed.pinned, pulsed.tried)
+    )
+    return _Findings(options, traces.digests(), seal, pinned, tried, schedule, states, endings)
 
 
 def _without_zeros(leaf: Any) -> Any:

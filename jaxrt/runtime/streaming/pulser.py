@@ -69,4 +69,4 @@ class Pulser:
             return None
         if (name := digest(inline(model.trace(model.example).graph))) is None:
             return None
-        return Entry.of("stream", name, str(model.signature), self._options, sizes, engine.weights.sample)
+        return Entry.of("stream", name, str(model.signature), self._options, sizes)
