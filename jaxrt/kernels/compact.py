@@ -20,6 +20,11 @@ _RARITY = 1024
 """There is room for one exception in so many values. Trained matrices have about one in ten thousand."""
 
 
+def pays() -> bool:
+    """Whether the kernels in use expand values faster than memory gives them. The portable ones do not."""
+    return loader.instruction_set() != "portable" and loader.available(FAMILY)
+
+
 def size(depth: int, columns: int, instructions: str) -> int:
     """How many 32-bit words a compact matrix has."""
     panels, pairs, width, _ = packed_shape(depth, columns, jnp.bfloat16, WIDTHS[instructions])

@@ -51,7 +51,7 @@ def packed(editor: Editor, matrix: Matrix, lossy: Any = None, *, streamed: bool 
     if form is None:
         dtype = _narrowest(np.asarray(editor.data(source))) if len(forms) > 1 else forms[0].dtype
         form = next(form for form in forms if form.dtype == dtype)
-        may_shrink = streamed and dtype == jnp.bfloat16 and kernels.available(compact.FAMILY)
+        may_shrink = streamed and dtype == jnp.bfloat16 and compact.pays()
         if may_shrink and compacts[0].compressed(editor.data(source)) is not None:
             form = compacts[0]
     return editor.derive(form.tag, form.make, source, like=form.like, restore=form.restore if exact else None)

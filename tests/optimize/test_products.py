@@ -140,6 +140,7 @@ def test_small_computed_and_non_native_products_stay_with_xla():
 def streamed(monkeypatch):
     """Makes every model count as one whose weights outgrow the caches."""
     monkeypatch.setattr(storage, "UNCACHED", 0)
+    monkeypatch.setattr(storage.compact, "pays", lambda: True)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
@@ -162,9 +163,9 @@ def test_a_pruned_matrix_stays_in_panels(streamed):
 
 
 @pytest.mark.parametrize("mode", ["weight_dtype", "compute_dtype"])
-def test_a_rounded_matrix_gives_the_same_when_compact(monkeypatch, mode):
+def test_a_rounded_matrix_gives_the_same_when_compact(request, mode):
     plain = rewritten(lambda w, x: x @ w["a"], X, **{mode: "bfloat16"})
-    monkeypatch.setattr(storage, "UNCACHED", 0)
+    request.getfixturevalue("streamed")
     small = rewritten(lambda w, x: x @ w["a"], X, **{mode: "bfloat16"})
     assert [words.dtype for words in small.derived().values()] == [np.uint32]
     np.testing.assert_array_equal(small(), plain())

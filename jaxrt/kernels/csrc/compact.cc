@@ -167,11 +167,12 @@ JAXRT_KERNEL(columns) {
 
   call.parallel(wanted.size(), [&](int64_t i) {
     const int64_t column = std::clamp<int64_t>(indices[i], 0, columns - 1);
-    CompactPanel panel(words, layout, layout.room(matrix.size()), column / kPanel);
+    CompactReader panel(words, layout, layout.room(matrix.size()), column / kPanel);
     alignas(64) BFloat16 chunk[kChunkSize];
     for (int64_t k = 0; k < depth; ++k) {
-      if (k % kChunk == 0) panel.next(chunk);
-      rows[i * depth + k] = uint32_t(chunk[(k % kChunk / 2 * kPanel + column % kPanel) * 2 + k % 2].bits) << 16;
+      if (k % kChunk == 0) panel.expand(chunk);
+      rows[i * depth + k] = uint32_t(chunk[(k % kChunk / 2 * kPanel + column % kPanel) * 2 + k % 2].bits)
+                            << 16;
     }
   });
 }

@@ -62,8 +62,9 @@ Matrix read_matrix(const Buffer& packed, const Product& product, int64_t panels)
   if (packed.holds<uint32_t>()) {
     const CompactLayout layout{panels, product.chunks};
     require(packed.size() >= layout.exceptions(), "a compact matrix is too short");
-    return {static_cast<const char*>(packed.bytes()), 4 * layout.panel_words(), bfloat16_tiles<BFloat16>(product),
-            bfloat16_tiles<CompactPanel>(product), layout.room(packed.size())};
+    return {static_cast<const char*>(packed.bytes()), 4 * layout.panel_words(),
+            bfloat16_tiles<BFloat16>(product), bfloat16_tiles<CompactReader>(product),
+            layout.room(packed.size())};
   }
   if (packed.holds<BFloat16>()) {
     require(packed.has_shape({panels, depth / 2, kPanel, 2}), "a packed matrix has the wrong shape");
@@ -161,17 +162,18 @@ const char* packed_rows(const Product& product, uint64_t serial, int64_t first, 
   return reinterpret_cast<const char*>(held.tiles);
 }
 
-// One panel of a matrix, as the loops for `tile_count` tiles best read it.
+// One panel of a matrix, as the loops for so many rows best read it.
 class OpenPanel {
  public:
-  void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t tile_count, Scratch& scratch) {
+  void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows, Scratch& scratch) {
     stored_ = matrix.data + panel * matrix.panel_bytes;
-    bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = tile_count;
-    lines_ = ceil_div(bytes_ / chunks_ / 64, tile_count);
+    bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = ceil_div(rows, kTileRows);
+    lines_ = ceil_div(bytes_ / chunks_ / 64, tile_count_);
+    is_streamed_ = matrix.expanding == nullptr ? tile_count_ == 1 : rows <= kFewRows;
     source_ = stored_, tiles_ = matrix.tiles;
     if (matrix.expanding == nullptr) return;
     compact_.emplace(reinterpret_cast<const uint32_t*>(matrix.data), layout, matrix.room, panel);
-    if (tile_count == 1) {
+    if (is_streamed_) {
       source_ = &*compact_, tiles_ = matrix.expanding;
     } else {
       BFloat16* expanded = scratch.get<BFloat16>(chunks_ * kChunkSize);
@@ -181,8 +183,8 @@ class OpenPanel {
   }
 
   void multiply(const char* x, int64_t tile, int64_t height, float* out) const {
-    // A lone tile streams its panel. Several share the fetching of the next one.
-    const int64_t lead = tile_count_ == 1 ? kLookAhead : bytes_ + tile * lines_ * 64 * chunks_;
+    // A lone tile may stream its panel. Otherwise the tiles share the fetching of the next one.
+    const int64_t lead = is_streamed_ ? kLookAhead : bytes_ + tile * lines_ * 64 * chunks_;
     (*tiles_)[height - 1](x, source_, chunks_, {stored_ + lead, lines_}, out);
   }
 
@@ -192,7 +194,8 @@ class OpenPanel {
   const Tiles* tiles_;
   int64_t bytes_, chunks_, tile_count_;
   int lines_;
-  std::optional<CompactPanel> compact_;
+  bool is_streamed_;
+  std::optional<CompactReader> compact_;
 };
 
 void compute_panel(const Product& product, const Result& result, int64_t panel, const char* x, int64_t first,
@@ -213,7 +216,7 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   static thread_local Scratch scratch[kMaxMatrices];
   OpenPanel panels[kMaxMatrices];
   for (int m = 0; m < result.matrix_count; ++m) {
-    panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, tile_count, scratch[m]);
+    panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, rows, scratch[m]);
   }
   for (int64_t tile = 0; tile < tile_count; ++tile) {
     const int64_t r = tile * kTileRows, height = std::min<int64_t>(kTileRows, rows - r);

@@ -14,7 +14,14 @@
 #include "dtypes.h"
 
 #define JAXRT_INLINE inline __attribute__((always_inline))
+#define JAXRT_INLINED __attribute__((always_inline))  // For a lambda.
+#define JAXRT_BARRIER asm volatile("" ::: "memory")   // No load moves across it.
 #define JAXRT_UNROLL _Pragma("GCC unroll 32")
+#if defined(__clang__)
+#define JAXRT_SHUFFLE(x, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
+#else
+#define JAXRT_SHUFFLE(x, ...) __builtin_shuffle(x, decltype(x == x){__VA_ARGS__})
+#endif
 
 namespace jaxrt {
 
@@ -70,7 +77,14 @@ JAXRT_INLINE Vec load(const int8_t* from) {
 JAXRT_INLINE Vec load(const BFloat16* from) {
   return Vec(Bits{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16);
 }
-JAXRT_INLINE Vec load(const int8_t* from) { return to_floats(Ints{from[0], from[1], from[2], from[3]}); }
+JAXRT_INLINE Vec load(const int8_t* from) {
+  // Each byte is repeated across its lane, which takes two unpacking instructions, and then shifted down.
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  const Bytes bytes = Bytes(Ints{read_as<int32_t>(from)});
+  const Shorts twice = Shorts(JAXRT_SHUFFLE(bytes, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
+  return to_floats(Ints(JAXRT_SHUFFLE(twice, 0, 0, 1, 1, 2, 2, 3, 3)) >> 24);
+}
 JAXRT_INLINE Vec load(const Float16* from) {
   const Bits half = {from[0].bits, from[1].bits, from[2].bits, from[3].bits};
   const Bits magnitude = half & 0x7fff;
@@ -140,20 +154,14 @@ JAXRT_INLINE Vec clamp(Vec x, float low, float high) {
 // Each lane swapped with the one whose number differs in the bit `kBit`.
 template <int kBit> JAXRT_INLINE Vec swap_lanes(Vec x) {
 #define JAXRT_FOUR(i) (i) ^ kBit, (i + 1) ^ kBit, (i + 2) ^ kBit, (i + 3) ^ kBit
-#if defined(__clang__)
-#define JAXRT_SHUFFLE(...) __builtin_shufflevector(x, x, __VA_ARGS__)
-#else
-#define JAXRT_SHUFFLE(...) __builtin_shuffle(x, Ints{__VA_ARGS__})
-#endif
 #if defined(__AVX512F__)
-  return JAXRT_SHUFFLE(JAXRT_FOUR(0), JAXRT_FOUR(4), JAXRT_FOUR(8), JAXRT_FOUR(12));
+  return JAXRT_SHUFFLE(x, JAXRT_FOUR(0), JAXRT_FOUR(4), JAXRT_FOUR(8), JAXRT_FOUR(12));
 #elif defined(__AVX2__)
-  return JAXRT_SHUFFLE(JAXRT_FOUR(0), JAXRT_FOUR(4));
+  return JAXRT_SHUFFLE(x, JAXRT_FOUR(0), JAXRT_FOUR(4));
 #else
-  return JAXRT_SHUFFLE(JAXRT_FOUR(0));
+  return JAXRT_SHUFFLE(x, JAXRT_FOUR(0));
 #endif
 #undef JAXRT_FOUR
-#undef JAXRT_SHUFFLE
 }
 
 template <int kBit = kLanes / 2, class Combine> JAXRT_INLINE float reduce(Vec x, Combine combine) {

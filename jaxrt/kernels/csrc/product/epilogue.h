@@ -57,10 +57,9 @@ JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64_t rows, int64_t co
 }
 
 inline void apply(Op op, Patch to, Patch left, Patch right, int64_t rows, int64_t columns) {
-#define JAXRT_CASE(name, result)                     \
-  case Op::name:                                     \
-    return map_patch(to, left, right, rows, columns, \
-                     [](Vec a, Vec b) __attribute__((always_inline)) { return result; })
+#define JAXRT_CASE(name, result) \
+  case Op::name:                 \
+    return map_patch(to, left, right, rows, columns, [](Vec a, Vec b) JAXRT_INLINED { return result; })
   switch (op) {
     JAXRT_CASE(kCopy, a);
     JAXRT_CASE(kAdd, a + b);

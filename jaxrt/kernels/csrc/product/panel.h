@@ -14,7 +14,6 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
 
 #include "call.h"
 #include "simd.h"
@@ -26,16 +25,19 @@ inline constexpr int kPanel = 2 * kLanes;
 inline constexpr int kChunk = 16;
 inline constexpr int kChunkSize = kChunk * kPanel;
 
-template <class W> class PlainPanel {
+// A reader of bfloat16 calls use(row, half, pairs) for each vector of its next chunk, in order of depth
+// within each half of the panel.
+class PairReader {
  public:
-  using Element = W;
+  explicit PairReader(const void* panel) : next_(static_cast<const BFloat16*>(panel)) {}
 
-  explicit PlainPanel(const void* data) : next_(static_cast<const W*>(data)) {}
-
-  JAXRT_INLINE const W* next(W*) { return std::exchange(next_, next_ + kChunkSize); }
+  template <class Use> JAXRT_INLINE void read(Use use) {
+    JAXRT_UNROLL for (int i = 0; i < kChunk; ++i) use(i / 2, i % 2, read_as<Bits>(next_ + 2 * i * kLanes));
+    next_ += kChunkSize;
+  }
 
  private:
-  const W* next_;
+  const BFloat16* next_;
 };
 
 struct Exception {
@@ -67,12 +69,10 @@ JAXRT_INLINE void hide_fourth_code(Bits code, Bits& a, Bits& b, Bits& c) {
   c |= (code & 0x07000700) << 3 | (code & 0x80008000) >> 1;
 }
 
-class CompactPanel {
+class CompactReader {
  public:
-  using Element = BFloat16;
-
   // `room` must not be negative. Whatever the words hold, nothing outside them is read.
-  CompactPanel(const uint32_t* words, CompactLayout layout, int64_t room, int64_t panel)
+  CompactReader(const uint32_t* words, CompactLayout layout, int64_t room, int64_t panel)
       : bases_(words + panel * layout.panel_words()), codes_(bases_ + kPanel) {
     const uint32_t* starts = words + layout.starts() + panel;
     const auto* all = reinterpret_cast<const Exception*>(words + layout.exceptions());
@@ -82,38 +82,53 @@ class CompactPanel {
     __builtin_prefetch(end_ + 8);
   }
 
-  // Expands the next chunk into `chunk`.
-  JAXRT_INLINE const BFloat16* next(BFloat16* chunk) {
-    JAXRT_UNROLL for (int half = 0; half < kPanel; half += kLanes) {
-      const Bits base = read_as<Bits>(bases_ + half);
-      JAXRT_UNROLL for (int group = 0; group < kChunk / 8; ++group) {
-        const uint32_t* from = codes_ + group * 3 * kPanel + half;
+  // Writes the next chunk as it would be in bfloat16.
+  JAXRT_INLINE void expand(BFloat16* chunk) {
+    decode([&](int row, int half, Bits pairs) JAXRT_INLINED {
+      std::memcpy(chunk + 2 * (row * kPanel + half * kLanes), &pairs, sizeof pairs);
+    });
+    for (; __builtin_expect(is_due(done_), 0); ++exception_) {
+      chunk[exception_->place % kChunkSize].bits = exception_->bits;
+    }
+  }
+
+  // Only a chunk with an exception goes through memory.
+  template <class Use> JAXRT_INLINE void read(Use use) {
+    if (__builtin_expect(!is_due(done_ + kChunkSize), 1)) return decode(use);
+    // Else the compiler decodes the whole chunk ahead of the branch, into registers that are not there.
+    JAXRT_BARRIER;
+    alignas(64) BFloat16 chunk[kChunkSize];
+    expand(chunk);
+    PairReader(chunk).read(use);
+  }
+
+ private:
+  JAXRT_INLINE bool is_due(int64_t end) const { return exception_ < end_ && exception_->place < end; }
+
+  template <class Use> JAXRT_INLINE void decode(Use use) {
+    JAXRT_UNROLL for (int group = 0; group < kChunk / 8; ++group) {
+      JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
+        const uint32_t* from = codes_ + group * 3 * kPanel + half * kLanes;
         const Bits a = read_as<Bits>(from), b = read_as<Bits>(from + kPanel),
                    c = read_as<Bits>(from + 2 * kPanel);
         const Bits codes[] = {a & kOwnBits, b & kOwnBits, c & kOwnBits, fourth_code(a, b, c)};
-        JAXRT_UNROLL for (int row = 0; row < 4; ++row) {
-          const Bits pairs = codes[row] + base;
-          std::memcpy(chunk + 2 * ((group * 4 + row) * kPanel + half), &pairs, sizeof pairs);
-        }
+        const Bits base = read_as<Bits>(bases_ + half * kLanes);
+        JAXRT_UNROLL for (int row = 0; row < 4; ++row) use(group * 4 + row, half, codes[row] + base);
+        JAXRT_BARRIER;
       }
     }
     codes_ += kChunkSize * 3 / 8;
     done_ += kChunkSize;
-    for (; __builtin_expect(exception_ < end_ && exception_->place < done_, 0); ++exception_) {
-      chunk[exception_->place % kChunkSize].bits = exception_->bits;
-    }
-    return chunk;
   }
 
- private:
   const uint32_t *bases_, *codes_;
   const Exception *exception_, *end_;
   int64_t done_ = 0;
 };
 
 // Writes a whole panel as it would be in bfloat16.
-inline void expand(CompactPanel panel, int64_t chunks, BFloat16* out) {
-  for (int64_t chunk = 0; chunk < chunks; ++chunk) panel.next(out + chunk * kChunkSize);
+inline void expand(CompactReader panel, int64_t chunks, BFloat16* out) {
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) panel.expand(out + chunk * kChunkSize);
 }
 
 }  // namespace jaxrt
