@@ -32,10 +32,16 @@ def hold(x: Any) -> jax.Array:
     return result
 
 
-def _define(kernel: str, batched: Any) -> Any:
+def write(whole: Any, part: Any, start: Any, *, axis: int) -> jax.Array:
+    """`lax.dynamic_update_slice_in_dim` of float32 arrays, in place, at an int32 `start` that is clamped."""
+    result: jax.Array = _write.bind(whole, part, start, axis=axis)[0]
+    return result
+
+
+def _define(kernel: str, batched: Any, aliases: dict[int, int] | None = None) -> Any:
     def run(x: Any, *rest: Any, **attributes: Any) -> Any:
         attributes = {k: np.array(v, np.int64) if isinstance(v, tuple) else v for k, v in attributes.items()}
-        return loader.call("rows", kernel, [floats(x.shape)], x, *rest, **attributes)
+        return loader.call("rows", kernel, [floats(x.shape)], x, *rest, aliases=aliases, **attributes)
 
     return define(f"native_{kernel}", lambda x, *_, **__: [x.shape], run, batched)
 
@@ -55,6 +61,13 @@ def _batched_rotate(lanes: int, mapped: Sequence[bool], x: Any, table: Any, *, r
     return _rotate.bind(x, table, repeat=repeat)
 
 
+def _batched_write(lanes: int, mapped: Sequence[bool], *operands: Any, axis: int) -> Any:
+    return _write.bind(
+        *(with_lanes(x, lanes, m) for x, m in zip(operands, mapped, strict=True)), axis=axis + 1
+    )
+
+
+_write = _define("write", _batched_write, {0: 0})
 _normalize = _define("normalize", _batched_normalize)
 _rotate = _define("rotate", _batched_rotate)
 _hold: Any = _define("hold", lambda lanes, mapped, x: _hold.bind(x))

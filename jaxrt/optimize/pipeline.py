@@ -20,6 +20,7 @@ from jaxrt.optimize.rotary import hold_tables, native_rotations
 from jaxrt.optimize.scans import hoist_from_scans, merge_scans
 from jaxrt.optimize.simplify import simplify
 from jaxrt.optimize.tables import table_rows
+from jaxrt.optimize.updates import native_updates
 
 Pass = Callable[[Editor], None]
 
@@ -42,6 +43,7 @@ PASSES: tuple[Pass, ...] = (
     *KERNELS,
     fold_batch_norm,  # After the kernels, which scale their results instead.
     attend_to_prefixes,
+    native_updates,
     lower_precision,
     # Whatever still depends only on weights is computed at plan time.
     fold_weights,

@@ -87,3 +87,27 @@ JAXRT_KERNEL(hold) {
   jaxrt::require(output.size() == input.size(), "x differs from the result in size");
   std::copy_n(input.data<float>(), input.size(), output.data<float>());
 }
+
+// There is one start for each index into the first axes, which are lanes.
+JAXRT_KERNEL(write) {
+  using namespace jaxrt;
+  const Buffer part = call.input(1), starts = call.input(2), whole = call.output(0);
+  const int64_t axis = call.scalar("axis");
+  require(0 <= axis && axis < whole.rank() && part.rank() == whole.rank() && starts.rank() <= axis,
+          "the axis does not fit the operands");
+  require(call.input(0).bytes() == whole.bytes(), "the result must overwrite the operand");
+  int64_t outer = 1, inner = 1;
+  for (int64_t a = 0; a < whole.rank(); ++a) {
+    require(a == axis ? part.dim(a) <= whole.dim(a) : part.dim(a) == whole.dim(a), "the part does not fit");
+    require(a >= starts.rank() || starts.dim(a) == whole.dim(a), "each lane needs one start");
+    if (a != axis) (a < axis ? outer : inner) *= whole.dim(a);
+  }
+  const int64_t frames = whole.dim(axis), count = part.dim(axis);
+  const int32_t* start = starts.data<int32_t>();
+  const float* from = part.data<float>();
+  float* to = whole.data<float>();
+  for (int64_t i = 0; i < outer; ++i) {
+    const int64_t first = std::clamp<int64_t>(start[i / (outer / starts.size())], 0, frames - count);
+    std::copy_n(from + i * count * inner, count * inner, to + (i * frames + first) * inner);
+  }
+}

@@ -12,7 +12,7 @@ namespace jaxrt {
 // A tile of x is stored as [chunks, rows, kChunk].
 inline constexpr int kTileRows = kRegisters == 32 ? 12 : kLanes == 8 ? 6 : 4;
 // So few rows leave registers to spare.
-inline constexpr int kFewRows = kRegisters / 8;
+inline constexpr int kFewRows = kRegisters == 32 ? 8 : 2;
 
 // Memory to fetch while computing: `lines` cache lines for each chunk.
 struct Prefetch {
