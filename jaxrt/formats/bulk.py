@@ -1,7 +1,6 @@
 """Reads many tensors on several threads."""
 
 import collections
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxrt.tensor import RawTensor
+from jaxrt.tensor.threads import thread_count
 
 _TASK_BYTES = 1 << 22  # Small tensors go to a thread together: a hand-over costs as much as 100 kB.
 
@@ -22,7 +22,7 @@ def read_each(
     """Yields `read(raw)` for each tensor, in order, while threads read about `ahead` bytes further."""
     pending: collections.deque[tuple[Future[list[Any]], int]] = collections.deque()
     waiting = 0
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    threads = ThreadPoolExecutor(min(thread_count(), 8))
     try:
         for batch, size in _batches(tensors):
             while pending and waiting + size > ahead:

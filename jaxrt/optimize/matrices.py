@@ -68,7 +68,7 @@ def find_linear(editor: Editor, operation: Operation) -> Linear | None:
     order = tuple(map(int, (*contracted[side], *other_axes(value, contracted[side]))))
     depth = math.prod(value.shape[axis] for axis in contracted[side])
     moves = [Move(value.shape, order, (depth, value.size // depth))]
-    while (maker := editor.producer(value)) and (as_move(maker) or _widens(maker)):
+    while (maker := editor.producer(value)) and (as_move(maker) or widens(maker)):
         moves[:0] = filter(None, [as_move(maker)])
         value = maker.inputs[0]
     x_axes = tuple(map(int, contracted[1 - side]))
@@ -82,6 +82,6 @@ def is_float_product(operation: Operation) -> bool:
     return all(x.dtype in FLOATS and x.size for x in (*operation.inputs, *operation.outputs))
 
 
-def _widens(operation: Operation) -> bool:
+def widens(operation: Operation) -> bool:
     is_cast = operation.kind == "convert_element_type"
     return is_cast and operation.inputs[0].dtype in FLOATS and operation.outputs[0].dtype == jnp.float32

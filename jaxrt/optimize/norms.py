@@ -13,6 +13,7 @@ from jaxrt import kernels
 from jaxrt.graph import Operation, Value
 from jaxrt.kernels.rows import normalize
 from jaxrt.optimize.editor import Editor
+from jaxrt.optimize.matrices import widens
 from jaxrt.optimize.patterns import before_reshapes, is_reshape, scalar, scaling, varying, with_scalar
 from jaxrt.optimize.products import has_native_products
 
@@ -86,8 +87,11 @@ def _replace(editor: Editor, norm: _Norm, root: Operation) -> None:
         result = value if has_x else None
     if result is not None and result.shape == x.shape and x.size:
         parts = (_filled_with(1) if scale is None else scale, _filled_with(-0.0) if bias is None else bias)
+        vectors = (_as_stored(editor, part) for part in parts)
         like = jax.ShapeDtypeStruct((2, x.shape[-1]), jnp.float32)
-        affine = editor.derive(f"affine{like.shape[1]}", partial(_stacked, like.shape[1]), *parts, like=like)
+        affine = editor.derive(
+            f"affine{like.shape[1]}", partial(_stacked, like.shape[1]), *vectors, like=like
+        )
         run = partial(normalize, centred=norm.centred, epsilon=norm.epsilon)
         editor.replace(result, run, x, affine, key=(norm.centred, norm.epsilon))
 
@@ -170,6 +174,15 @@ def _is_feature(editor: Editor, value: Value, x: Value) -> bool:
     """Whether `value` is static, and the same for every row of x."""
     fits = value.ndim == 0 or (value.ndim == x.ndim and value.shape[-1] in (1, x.shape[-1]))
     return fits and editor.is_static(value) and varying(editor, value) <= {x.ndim - 1}
+
+
+def _as_stored(editor: Editor, feature: Value) -> Value:
+    """A scale or a bias before it is reshaped or widened, which costs `_stacked` less than it does JAX."""
+    while (maker := editor.producer(feature)) and (is_reshape(maker) or widens(maker)):
+        if maker.inputs[0].shape[-1:] != feature.shape[-1:]:
+            break
+        feature = maker.inputs[0]
+    return feature
 
 
 def _filled_with(number: float) -> Value:

@@ -43,7 +43,7 @@ def compile_graph(
         graph = with_packed_state(with_pause(graph) if target.lanes else graph, layout)
         optimized = optimize(graph, weights, target, weights.derived)
     graph = optimized.graph
-    arrays = {name: weights.derive(name, optimized.recipes) for name in graph.weights}
+    arrays = weights.derive(graph.weights, optimized.recipes)
     weight_layout = Layout.of(arrays, placement)
     names, count = list(layout.buffers), len(weight_layout.buffers)
     written = [name for name in names if name in graph.updates]

@@ -39,7 +39,7 @@ class Runnable:
 
     def __init__(self, program: Program, weights: Weights) -> None:
         self.program, compiled = program, program.compiled
-        arrays = {name: weights.derive(name, compiled.recipes) for name in program.weight_layout.leaves}
+        arrays = weights.derive(compiled.weights, compiled.recipes)
         program.first_weights = {}  # They were kept only so as not to be derived twice.
         self._weights = program.weight_layout.pack(arrays)
         self._executable, self._written = compiled.executable, compiled.written

@@ -4,13 +4,18 @@ import functools
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
 from jaxrt.optimize import Recipe, traits
 from jaxrt.runtime.placement import Placement, to_host
+from jaxrt.tensor.threads import thread_count
+
+_THREADS = 4
+"""Packing is mostly page faults, which a few threads share well."""
 
 
 class _Rebuildable:
@@ -55,19 +60,27 @@ class Weights(Mapping[str, jax.Array]):
     def __contains__(self, name: object) -> bool:
         return name in self.structs
 
-    def derive(self, name: str, recipes: Mapping[str, Recipe]) -> jax.Array:
-        """One of the model's weights, or the result of its recipe."""
+    def derive(self, names: Collection[str], recipes: Mapping[str, Recipe]) -> dict[str, jax.Array]:
+        """Each of `names`: one of the model's weights, or the result of its recipe."""
+        with self._lock:
+            # A recipe that can be undone only moves bits, so it needs none of this thread's JAX settings.
+            moved = [n for n in names if n in recipes and recipes[n].restore and n not in self.derived]
+            with ThreadPoolExecutor(min(_THREADS, thread_count())) as threads:
+                made = {name: threads.submit(self._derive, name, recipes) for name in moved}
+                arrays = {name: self._derive(name, recipes) for name in names if name not in made}
+            return {name: made[name].result() if name in made else arrays[name] for name in names}
+
+    def _derive(self, name: str, recipes: Mapping[str, Recipe]) -> jax.Array:
         if name not in recipes:
             return self[name]
         recipe = recipes[name]
-        with self._lock:
-            if (array := self.derived.get(name)) is None:
-                sources = [self.derive(source, recipes) for source in recipe.sources]
-                array = recipe.make(*sources)
-                sharding = self._placement.sharding(getattr(array, "sharding", None))
-                array = self.derived[name] = jax.device_put(array, sharding)
-                if recipe.restore and isinstance(self._arrays.get(recipe.sources[0]), jax.Array):
-                    self._arrays[recipe.sources[0]] = _Rebuildable(sources[0], array, recipe.restore)
+        if (array := self.derived.get(name)) is None:
+            sources = [self._derive(source, recipes) for source in recipe.sources]
+            array = recipe.make(*sources)
+            sharding = self._placement.sharding(getattr(array, "sharding", None))
+            array = self.derived.setdefault(name, jax.device_put(array, sharding))
+            if recipe.restore and isinstance(self._arrays.get(recipe.sources[0]), jax.Array):
+                self._arrays[recipe.sources[0]] = _Rebuildable(sources[0], array, recipe.restore)
         result: jax.Array = array
         return result
 

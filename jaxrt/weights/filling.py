@@ -1,12 +1,12 @@
 """Reads an assignment's tensors into new leaves, on several threads and in bounded memory."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxrt.tensor.memory import aligned_buffers
+from jaxrt.tensor.threads import thread_count
 from jaxrt.weights import casts, placing
 from jaxrt.weights.assign import Assignment
 from jaxrt.weights.layers import Leaf
@@ -34,8 +34,7 @@ def fill(assignment: Assignment) -> tuple[dict[str, Any], dict[str, str]]:
     )
     # One batch at most is held twice: as it was read, and as shards or on an accelerator.
     limit = min(max(sum(map(_nbytes, leaves)) // 12, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(min(cores, 8)) as threads:
+    with ThreadPoolExecutor(min(thread_count(), 8)) as threads:
         for span in _spans(list(map(_nbytes, leaves)), limit):
             values |= _fill_batch(assignment, leaves[span], threads, errors)
     return values, errors

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -55,10 +56,14 @@ class Generator:
     def from_pretrained(cls, source: str | os.PathLike[str], **options: Any) -> "Generator":
         """From a hub id, a model folder or a GGUF file. `options` are the constructor's."""
         files = ModelFiles(source)
-        model = read_model(files)
+        with ThreadPoolExecutor(1) as thread:
+            # A tokenizer is built outside the interpreter. One in a GGUF file waits for that to be fetched.
+            has_own = (files.folder / "tokenizer.json").exists()
+            early = thread.submit(Tokenizer.from_pretrained, files.path) if has_own else None
+            model = read_model(files)
         if not isinstance(model, Llama | GPT2):
             raise InputError(f"{source} is a {type(model).__name__}, which does not generate text.")
-        return cls(model, Tokenizer.from_pretrained(files.path), **options)
+        return cls(model, early.result() if early else Tokenizer.from_pretrained(files.path), **options)
 
     def conversation(self, *, system: str | None = None, chat: bool | None = None) -> "Conversation":
         """A new conversation. It is a chat if the model has a template, unless `chat` says otherwise."""

@@ -13,15 +13,15 @@ import jaxlib
 import numpy as np
 
 from jaxrt import kernels
+from jaxrt.tensor.threads import thread_count
 
 
 def environment() -> tuple[Any, ...]:
     """The code, the machine and the settings as they are now."""
     config = jax.config.values
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    variables = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC", "NPROC")]
+    variables = [os.environ.get(name) for name in ("XLA_FLAGS", "NPROC")]
     options = [(name, config[name]) for name in _options()]
-    return _code(), _processor(), cores, kernels.instruction_set(), variables, options
+    return _code(), _processor(), thread_count(), kernels.instruction_set(), variables, options
 
 
 @functools.cache

@@ -88,5 +88,5 @@ def _loaded(stored: Any, weights: Weights, layout: Layout) -> _Made:
     (device,) = layout.placement.whole.device_set
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(deserialize_and_load, code, takes, gives, device.client, [device])
-        arrays = {name: weights.derive(name, compiled.recipes) for name in compiled.weights}
+        arrays = weights.derive(compiled.weights, compiled.recipes)
         return replace(compiled, executable=loading.result()), arrays

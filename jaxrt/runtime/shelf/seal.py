@@ -10,7 +10,7 @@ from typing import Any
 from jaxrt.graph.digest import global_name
 
 _LIBRARIES = ("jaxrt", "flax", "jax", "jaxlib", "numpy", "ml_dtypes")
-_PLAIN = ("builtins", "collections", "copyreg", "functools", "_operator")
+_PLAIN = ("builtins", "collections", "copyreg", "functools", "_functools", "types", "_operator")
 
 
 def seal(objects: Callable[[], Any]) -> str | None:
