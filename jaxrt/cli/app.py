@@ -31,7 +31,7 @@ COMMANDS: tuple[str, ...] = (
 def _collecting_seldom() -> Iterator[None]:
     """Imports and traces make objects that mostly stay, and at Python's own pace they are searched often."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(50_000, *thresholds[1:])
+    gc.set_threshold(1_000_000, *thresholds[1:])
     atexit.register(gc.freeze)  # Nor need they be searched once more as the process ends.
     try:
         yield

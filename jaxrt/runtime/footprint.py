@@ -12,20 +12,18 @@ from jaxrt.tensor.keys import is_key
 _LARGE = 1 << 20
 
 
-def without_memory(array: jax.Array) -> jax.Array:
-    """`array`, or if it is large, all zero and on one CPU, an equal array on pages that were never written.
+def without_memory(array: Any, sharding: Any) -> Any:
+    """`array`, or if it is large, all zero and bound for one CPU, an equal one on pages never written.
 
     The system backs all such pages with one. The result must be copied before it is donated.
     """
-    sharding: Any = array.sharding
     if array.nbytes < _LARGE or is_key(array) or [d.platform for d in sharding.device_set] != ["cpu"]:
         return array
     data = np.asarray(array).reshape(-1).view(np.uint8)
     if data[: mmap.PAGESIZE].any() or data.max():
         return array
     pages = mmap.mmap(-1, data.size, flags=mmap.MAP_PRIVATE)
-    zeros: jax.Array = jax.device_put(np.frombuffer(pages, array.dtype).reshape(array.shape), sharding)
-    return zeros
+    return jax.device_put(np.frombuffer(pages, array.dtype).reshape(array.shape), sharding)
 
 
 def make_room(size: int) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxrt.graph import Graph, Value, prune, splice
 from jaxrt.pulse.contract import POSITION, Pulsed
 from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.footprint import without_memory
 from jaxrt.runtime.model import Trace
 from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.program import Runnable
@@ -43,7 +44,8 @@ class Variant:
         self._name = pulsed.name if isinstance(pulsed, ShelvedStream) else None
         self.schedule = schedule = pulsed.schedule
         self.fingerprint = np.uint32(zlib.crc32(f"{schedule.pulse} {schedule.fingerprint}".encode()))
-        self.initial = {**engine.tensors, **{ADDED + name: leaf for name, leaf in pulsed.states.items()}}
+        empty = {ADDED + name: without_memory(x, engine.placement.whole) for name, x in pulsed.states.items()}
+        self.initial = {**engine.tensors, **empty}
         added = {ADDED + name: engine.placement.struct(leaf) for name, leaf in pulsed.states.items()}
         self.layout = Layout({**engine.structs, **added}, engine.placement)
         self.timed = [timing for timing in schedule.outputs if timing]
