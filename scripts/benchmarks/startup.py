@@ -18,8 +18,8 @@ from .results import Result
 
 Start = Callable[[Path], peers.Call]
 CAPACITY = 256
-LAPS = 5
-"""For the rows that have a target."""
+LAPS = 11
+"""For the rows that have a target. One start can differ from the next by a fifth."""
 
 
 def _first_result(

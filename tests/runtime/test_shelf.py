@@ -12,13 +12,14 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxrt
-from jaxrt.models import Llama
+from jaxrt.models import Llama, from_pretrained
 from jaxrt.optimize import storage
 from jaxrt.pulse import convert
 from jaxrt.runtime import tracer
 from jaxrt.runtime.shelf import programs
 from jaxrt.runtime.shelf.seal import seal
 from jaxrt.runtime.streaming import pulser
+from tests.models.test_pretrained import SAMPLES, check
 from tests.models.tiny import LLAMA
 from tests.optimize.passes import needs_kernels, normal
 from tests.runtime.subjects import XS, Memory, turns
@@ -198,15 +199,15 @@ def test_a_capacity_has_programs_of_its_own(work):
 
 
 def test_a_model_of_library_classes_is_traced_only_once(work):
-    def check(config):
+    def run(config):
         model = Llama(config, rngs=nnx.Rngs(0))
         assert_allclose(streamed(model, IDS, "i32[1,T]", capacity=24), model(IDS), atol=1e-4)
         return work()
 
-    check(LLAMA)
-    assert check(LLAMA) == {"traced": 1}
-    assert check(dataclasses.replace(LLAMA, context=100)).keys() == {"traced"}
-    assert check(dataclasses.replace(LLAMA, windows=(5, None)))["pulsed"]
+    run(LLAMA)
+    assert run(LLAMA) == {"traced": 1}
+    assert run(dataclasses.replace(LLAMA, context=100)).keys() == {"traced"}
+    assert run(dataclasses.replace(LLAMA, windows=(5, None)))["pulsed"]
 
 
 def test_any_code_of_the_users_breaks_the_seal():
@@ -219,6 +220,22 @@ def test_any_code_of_the_users_breaks_the_seal():
     assert seal(linear()) == seal(linear()) != seal(linear(width=3))
     assert None not in (seal(linear()), seal(lambda: nnx.Sequential(nnx.relu, jnp.tanh)))
     assert seal(linear(Mine)) is seal(linear(dot_general=averaging)) is seal(Memory) is None
+
+
+def test_a_tie_between_layers_shows_in_the_seal():
+    a, b = (nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0))) for _ in range(2))
+    assert seal(lambda: (a, b, a)) == seal(lambda: (b, a, b)) != seal(lambda: (a, b, b))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+def test_a_published_model_is_built_once_and_each_copy_is_its_own(work, monkeypatch, name):
+    first = from_pretrained(SAMPLES / name)
+    seals = [seal(lambda: nnx.eval_shape(lambda: first))]
+    monkeypatch.setattr("jaxrt.models.published.fill.abstract", None)
+    second, third = from_pretrained(SAMPLES / name), from_pretrained(SAMPLES / name)
+    third.embed.embedding[...] *= 0
+    check(second, name)
+    assert seals == [seal(lambda: nnx.eval_shape(lambda: second))] != [None]
 
 
 def test_a_rule_of_the_users_turns_the_shelf_off_for_streams(work):

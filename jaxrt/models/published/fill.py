@@ -14,6 +14,8 @@ from jaxrt.errors import CheckpointError
 from jaxrt.formats import Checkpoint
 from jaxrt.graph.collector import collector_paused
 from jaxrt.models.published.names import Names
+from jaxrt.runtime.shelf.seal import seal
+from jaxrt.runtime.shelf.store import kept
 from jaxrt.tensor import RawTensor
 from jaxrt.weights import load
 from jaxrt.weights.rules import TORCH_NAMES
@@ -24,7 +26,8 @@ M = TypeVar("M", bound=nnx.Module)
 @collector_paused()
 def fill(build: Callable[..., M], checkpoint: Checkpoint, names: Names, param_dtype: Any = None) -> M:
     """`build(rngs=...)` with the checkpoint's values, in `param_dtype` or else each in its file's dtype."""
-    model = abstract(build)
+    name = seal(lambda: build)
+    model = kept(("model", name), lambda: abstract(build)) if name else abstract(build)
     tensors = _renamed(checkpoint, names)
     if "head.weight" in tensors and "embed.weight" in tensors and not hasattr(model, "head"):
         _check_tied(tensors.pop("head.weight"), tensors["embed.weight"], checkpoint.source)

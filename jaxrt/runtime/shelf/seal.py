@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrt.graph.digest import global_name
+from jaxrt.record import flax_nodes
 
 _LIBRARIES = ("jaxrt", "flax", "jax", "jaxlib", "numpy", "ml_dtypes")
 _PLAIN = ("builtins", "collections", "copyreg", "functools", "_functools", "types", "_operator")
@@ -25,6 +26,20 @@ def seal(objects: Callable[[], Any]) -> str | None:
 
 
 class _Sealer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # Whether two equal strings are one object is chance, and must not show. A tied layer must.
+        self.fast = True
+        self._met: dict[int, tuple[int, Any]] = {}
+
+    def persistent_id(self, x: Any) -> int | None:
+        if not flax_nodes.is_nnx(x):
+            return None
+        if id(x) in self._met:
+            return self._met[id(x)][0]
+        self._met[id(x)] = len(self._met), x
+        return None
+
     def reducer_override(self, x: Any) -> Any:
         home = getattr(x, "__module__", None) or type(x).__module__
         if home.partition(".")[0] not in (*_LIBRARIES, *_PLAIN):

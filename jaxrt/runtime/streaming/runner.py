@@ -125,7 +125,7 @@ class Streams:
             sizes, layout = dict.fromkeys(self.signature.symbols, -1), chosen.layout
             return Moment(layout, layout.pack(chosen.initial), ALL, 0, sizes, stream=Place(chosen))
 
-        # Kept on an accelerator, a large start would hold a second, empty cache for as long as the plan lives.
+        # Kept, a large start would hold a second, empty cache on an accelerator while the plan lives.
         is_large = sum(leaf.nbytes for leaf in chosen.pulsed.states.values()) > 1 << 20
         return make() if is_large else self._starts.get(chosen, make)
 
