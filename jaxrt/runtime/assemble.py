@@ -125,9 +125,7 @@ def _placed(name: str, leaf: Any, record: Record, placement: Placement) -> jax.A
 
 
 def _settled(array: jax.Array, struct: jax.ShapeDtypeStruct) -> jax.Array:
-    array = array.astype(struct.dtype) if jax.typeof(array).weak_type else array
-    settled: jax.Array = without_memory(array, array.sharding)
-    return settled
+    return without_memory(array.astype(struct.dtype) if jax.typeof(array).weak_type else array)
 
 
 def _modes(modes: Mapping[str, Any]) -> dict[str, Any]:

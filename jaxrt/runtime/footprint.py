@@ -12,18 +12,23 @@ from jaxrt.tensor.keys import is_key
 _LARGE = 1 << 20
 
 
-def without_memory(array: Any, sharding: Any) -> Any:
-    """`array`, or if it is large, all zero and bound for one CPU, an equal one on pages never written.
-
-    The system backs all such pages with one. The result must be copied before it is donated.
-    """
+def is_blank(array: Any, sharding: Any) -> bool:
+    """Whether `array` is large, all zero and bound for one CPU, so that `blank` can stand for it."""
     if array.nbytes < _LARGE or is_key(array) or [d.platform for d in sharding.device_set] != ["cpu"]:
-        return array
+        return False
     data = np.asarray(array).reshape(-1).view(np.uint8)
-    if data[: mmap.PAGESIZE].any() or data.max():
-        return array
-    pages = mmap.mmap(-1, data.size, flags=mmap.MAP_PRIVATE)
-    return jax.device_put(np.frombuffer(pages, array.dtype).reshape(array.shape), sharding)
+    return not (data[: mmap.PAGESIZE].any() or data.max())
+
+
+def blank(like: Any, sharding: Any) -> jax.Array:
+    """Zeros on pages that were never written, which the system backs with one. Copy them before donating."""
+    pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+    zeros: jax.Array = jax.device_put(np.frombuffer(pages, like.dtype).reshape(like.shape), sharding)
+    return zeros
+
+
+def without_memory(array: jax.Array) -> jax.Array:
+    return blank(array, array.sharding) if is_blank(array, array.sharding) else array
 
 
 def make_room(size: int) -> None:

@@ -72,6 +72,18 @@ def test_a_plan_holds_its_matrices_once_and_can_still_show_them():
         np.testing.assert_array_equal(plan.weights[name], original, strict=True)
 
 
+def test_the_only_cache_is_the_streams_own():
+    plan = jaxrt.Plan(llama(), "i32[1,T]")
+    before = live_bytes()
+    pulsed = plan.pulse("T", 1, capacity=1 << 15)
+    stream = pulsed.session()
+    stream.push(IDS[:, :1]).block_until_ready()
+    cache = stream.state.nbytes
+    assert live_bytes() - before < 1.5 * cache
+    del stream
+    assert live_bytes() - before < 0.5 * cache
+
+
 def test_new_weights_that_no_longer_fit_16_bits_are_not_rounded():
     x, matrix = normal(1, (2, 1500), (1500, 1500))
     narrow = matrix.astype(jnp.bfloat16).astype(np.float32)

@@ -31,6 +31,6 @@ def test_large_zeros_take_no_memory_even_when_read():
 
     zeros = jnp.zeros(1 << 24).block_until_ready()
     before = resident()
-    held = without_memory(zeros, zeros.sharding)
+    held = without_memory(zeros)
     assert held is not zeros and not np.asarray(held).any()
     assert resident() - before < zeros.nbytes / 4

@@ -112,7 +112,7 @@ class Streams:
             )
         leaves = moment.layout.unpack(moment.buffers)
         if mine.sizes != variant.sizes:
-            leaves = {**variant.initial, **{name: leaves[name] for name in self.engine.tensors}}
+            leaves = {**variant.initial(), **{name: leaves[name] for name in self.engine.tensors}}
         place = moment.stream._replace(variant=variant)
         return moment._replace(
             layout=variant.layout, buffers=variant.layout.pack(leaves), shared=ALL, stream=place
@@ -123,9 +123,9 @@ class Streams:
 
         def make() -> Moment:
             sizes, layout = dict.fromkeys(self.signature.symbols, -1), chosen.layout
-            return Moment(layout, layout.pack(chosen.initial), ALL, 0, sizes, stream=Place(chosen))
+            return Moment(layout, layout.pack(chosen.initial()), ALL, 0, sizes, stream=Place(chosen))
 
-        # Kept, a large start would hold a second, empty cache on an accelerator while the plan lives.
+        # Kept, a large start would hold a second, empty cache for as long as the plan lives.
         is_large = sum(leaf.nbytes for leaf in chosen.pulsed.states.values()) > 1 << 20
         return make() if is_large else self._starts.get(chosen, make)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrt.graph import Graph, Value, prune, splice
 from jaxrt.pulse.contract import POSITION, Pulsed
 from jaxrt.runtime.engine import Engine
-from jaxrt.runtime.footprint import without_memory
+from jaxrt.runtime.footprint import blank, is_blank
 from jaxrt.runtime.model import Trace
 from jaxrt.runtime.packing import Layout
 from jaxrt.runtime.program import Runnable
@@ -44,13 +44,20 @@ class Variant:
         self._name = pulsed.name if isinstance(pulsed, ShelvedStream) else None
         self.schedule = schedule = pulsed.schedule
         self.fingerprint = np.uint32(zlib.crc32(f"{schedule.pulse} {schedule.fingerprint}".encode()))
-        empty = {ADDED + name: without_memory(x, engine.placement.whole) for name, x in pulsed.states.items()}
-        self.initial = {**engine.tensors, **empty}
+        self._blank = {name for name, x in pulsed.states.items() if is_blank(x, engine.placement.whole)}
         added = {ADDED + name: engine.placement.struct(leaf) for name, leaf in pulsed.states.items()}
         self.layout = Layout({**engine.structs, **added}, engine.placement)
         self.timed = [timing for timing in schedule.outputs if timing]
         self.warm = max((-(timing.offset // timing.rate) for timing in self.timed), default=0)
         """From this many pulses on, every frame that a step gives is real."""
+
+    def initial(self) -> dict[str, Any]:
+        """The leaves of an empty stream. Its caches are made anew, so that the plan holds no spare ones."""
+        added = {
+            ADDED + name: blank(x, self.engine.placement.whole) if name in self._blank else x
+            for name, x in self.pulsed.states.items()
+        }
+        return {**self.engine.tensors, **added}
 
     def runnable(self, step: Step, lanes: int | None = None) -> Runnable:
         engine, key = self.engine, (self.symbol, *self.sizes.values(), self.schedule, step)
