@@ -12,12 +12,17 @@ from jaxrt.tensor.keys import is_key
 _LARGE = 1 << 20
 
 
+def is_zero(array: np.ndarray) -> bool:
+    """Whether every bit is zero, which those of -0.0 are not."""
+    data = array.ravel().view(np.uint8)
+    return not (data[: mmap.PAGESIZE].any() or data.max(initial=0))
+
+
 def is_blank(array: Any, sharding: Any) -> bool:
     """Whether `array` is large, all zero and bound for one CPU, so that `blank` can stand for it."""
     if array.nbytes < _LARGE or is_key(array) or [d.platform for d in sharding.device_set] != ["cpu"]:
         return False
-    data = np.asarray(array).reshape(-1).view(np.uint8)
-    return not (data[: mmap.PAGESIZE].any() or data.max())
+    return is_zero(np.asarray(array))
 
 
 def blank(like: Any, sharding: Any) -> jax.Array:

@@ -17,6 +17,7 @@ from jaxrt.graph import Graph
 from jaxrt.graph.digest import digest
 from jaxrt.pulse.contract import Ending, Pulsed, Schedule
 from jaxrt.runtime.cache import Cache
+from jaxrt.runtime.footprint import is_zero
 from jaxrt.runtime.placement import to_host
 from jaxrt.runtime.shelf.store import Entry
 
@@ -168,8 +169,9 @@ def _findings(
 
 
 def _without_zeros(leaf: Any) -> Any:
-    is_zero = isinstance(leaf, np.ndarray) and not leaf.ravel().view(np.uint8).any()
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_zero else leaf
+    if isinstance(leaf, np.ndarray) and is_zero(leaf):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    return leaf
 
 
 def _values(array: Any) -> str:

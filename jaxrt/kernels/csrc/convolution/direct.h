@@ -64,7 +64,7 @@ class Direct {
   void write(const int64_t* pixels, int count, int64_t group, int64_t strip, const float* sums) const {
     const Output output = conv_.output;  // A copy, which no store can alias.
     const int64_t channel = group * conv_.outputs + strip * kStrip;
-    const auto write_width = [&](int64_t width) __attribute__((always_inline)) {
+    const auto write_width = [&](int64_t width) JAXRT_INLINED {
       for (int p = 0; p < count; ++p) {
         const int64_t pixel = pixels[p];
         JAXRT_UNROLL for (int c = 0; c < kStrip; c += kLanes) {

@@ -99,7 +99,7 @@ class Task {
       }
     }
     Vec squares[kSpan] = {};
-    const auto transform = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+    const auto transform = [&](int64_t c, int64_t count) JAXRT_INLINED {
       float* to = inputs_ + c / kChunk * kPoints * stride + slot * kChunk + c % kChunk;
       Six half[kSpan];
       JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) {

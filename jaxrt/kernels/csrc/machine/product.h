@@ -62,7 +62,7 @@ template <Form kForm> void product(const Step& step, float** bases) {
   constexpr int kTallest = kForm == kMatrix ? 8 : 4;
   int64_t column = 0;
   // The columns that whole strips of this width can cover.
-  const auto cover = [&](auto height, auto width) __attribute__((always_inline)) {
+  const auto cover = [&](auto height, auto width) JAXRT_INLINED {
     for (; column + width * kLanes <= columns; column += width * kLanes) {
       strip<kForm, height, width, false>(p, 0, column, kLanes);
     }
