@@ -113,6 +113,7 @@ class StreamSection(_Section):
     symbol: str = "T"
     pulse: Count = 1
     capacity: Count | None = None
+    mask_value: float | None = None
     sample_rate: Count | None = None
 
 

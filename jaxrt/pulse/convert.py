@@ -3,18 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from jaxrt.errors import PulseError
 from jaxrt.graph import Graph
-from jaxrt.graph.sizes.family import Twin
 from jaxrt.pulse import rules as rules
 from jaxrt.pulse.build.builder import Builder
 from jaxrt.pulse.build.traces import Difference, Reference, Rejection, Traces
+from jaxrt.pulse.emit import reach
 from jaxrt.pulse.emit.derivation import Derivation
-from jaxrt.pulse.proofs.band import largest
-from jaxrt.pulse.signals.signal import Refusal, place
+from jaxrt.pulse.signals.signal import Refusal
 
 _COMMON_PULSES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 32, 64, 80, 128, 160, 256, 320, 480, 512, 1024)
 _LARGE = 2000
@@ -27,15 +26,18 @@ def pulse(
     size: int,
     capacity: int | None,
     example: int | None = None,
+    mask_value: float | None = None,
     *,
     weights: Mapping[str, Any] | None = None,
 ) -> Derivation:
     """Turns a model into a stream that advances `symbol` by `size` a pulse, or raises `PulseError`.
 
     `graph_at(length)` traces the model, and raises a `jaxrt.Error` if it rejects that length. `example`
-    is a length that it accepts. `weights` has the values of the graph's weights and state.
+    is a length that it accepts. `weights` has the values of the graph's weights and state. For the rest,
+    see `Plan.pulse`.
     """
-    attempt = _Attempt(Traces(graph_at, symbol), size, capacity, example, {} if weights is None else weights)
+    values = {} if weights is None else weights
+    attempt = _Attempt(Traces(graph_at, symbol), size, capacity, example, mask_value, values)
     try:
         model = attempt.run()
     except Refusal as refusal:
@@ -55,6 +57,7 @@ class _Attempt:
     size: int
     capacity: int | None
     example: int | None
+    mask_value: float | None
     weights: Mapping[str, Any]
 
     def run(self, *, thorough: bool = True) -> Derivation:
@@ -105,71 +108,15 @@ class _Attempt:
         remainders = [
             twin
             for rest in sorted({1, size - 1} - {0, size, reference.residue})
-            if (twin := _twin_or_none(reference, reference.pulses * size + rest))
+            if (twin := reference.twin_or_none(reference.pulses * size + rest))
         ]
-
-        @cache
-        def longest() -> tuple[int, Twin]:
-            """The capacity, less a part of a pulse if the model cannot end on that."""
-            assert capacity is not None
-            if capacity % size != reference.residue and (twin := _twin_or_none(reference, capacity)):
-                return capacity, twin
-            length = reference.length(max((capacity - reference.residue) // size, 1))
-            try:
-                return length, reference.twin(max(length, reference.length(reference.pulses)))
-            except Rejection as rejection:
-                raise Rejection(
-                    None, f"{rejection.reason.rstrip('.')}. Pass a smaller capacity."
-                ) from rejection.__cause__
-
+        longest = cache(partial(reach.at_capacity, reference, capacity))
         horizon = capacity and -(-capacity // size)
-        builder = Builder(reference, horizon, self.weights, lambda: longest()[1], remainders)
+        builder = Builder(reference, horizon, self.weights, lambda: longest()[1], remainders, self.mask_value)
         model = Derivation(builder)
-        for operation, length in builder.limits.items():
-            model.end_at(
-                length, f"the table that is sliced{place(operation)} has no more rows. Start a new stream."
-            )
-        if capacity is not None:
-            reason = (
-                f"its capacity is {capacity}. Pulse the plan with a larger capacity, or start a new stream."
-            )
-            model.end_at(min(longest()[0], capacity), reason)
-        _check_longer(model, reference, builder)
+        reach.limit(model, builder, capacity, longest)
         _check_shorter(model, reference, builder.shortest)
         return model
-
-
-def _twin_or_none(reference: Reference, length: int) -> Twin | None:
-    try:
-        return reference.twin(length)
-    except (Difference, Rejection):
-        return None
-
-
-def _check_longer(model: Derivation, reference: Reference, builder: Builder) -> None:
-    """Comparing neighbouring lengths misses a branch such as `if T > 200`, which these traces find."""
-    family, size = reference.family, reference.size
-    tables = [
-        len(family.growth(v)) for op in family.operations() for v in op.inputs if v.constant is not None
-    ]
-    # NumPy makes a table in full, so the longest trace is shorter for a model that has one.
-    length = (2**24, 2**17, 2**11)[min(max(tables, default=0), 2)]
-    if any(v.dtype.kind == "f" for v in builder.readers):
-        length = min(length, 2**17)  # A float32 cannot spell a much longer one exactly.
-    top = (model.schedule.limit - reference.residue) // size
-    farthest = min(max(length // size, 4 * reference.pulses) + 1, top) if builder.capacity is None else top
-
-    def accepted(pulses: int) -> bool:
-        try:
-            return pulses <= reference.pulses or model.endings.witness(reference.length(pulses), run=False)
-        except Rejection:
-            return False
-
-    if farthest > 1024 // size > reference.pulses:
-        accepted(1024 // size)
-    pulses = largest(accepted, farthest, farthest) or 0
-    if pulses < farthest:
-        model.end_at(reference.length(pulses), "the model itself accepts no more. Start a new stream.")
 
 
 def _check_shorter(model: Derivation, reference: Reference, shortest: int) -> None:

@@ -133,16 +133,18 @@ class Plan:
         """A pool that runs up to `lanes` sessions in one device call."""
         return SessionPool(self, lanes)
 
-    def pulse(self, symbol: str, size: int, capacity: int | None = None) -> "PulsedPlan":
+    def pulse(
+        self, symbol: str, size: int, capacity: int | None = None, *, mask_value: float | None = None
+    ) -> "PulsedPlan":
         """This plan as a stream along `symbol`, which advances by `size` frames at a time.
 
         `capacity` is the most frames that a stream can hold, which unbounded attention needs.
+        `mask_value` declares that a mask which adds so little to a score, such as -1000, hides the key.
         Raises `PulseError` if the model cannot stream exactly.
         """
         engine = self._engine.without_programs()
-        return PulsedPlan(
-            Streams(engine, Pulser.of(engine, symbol, size, capacity), symbol, engine.model.example)
-        )
+        pulser = Pulser.of(engine, symbol, size, capacity, mask_value)
+        return PulsedPlan(Streams(engine, pulser, symbol, engine.model.example))
 
     def init(self) -> SessionState:
         """The initial state, for `step`."""
@@ -282,7 +284,9 @@ class PulsedPlan(Plan):
         with jax.core.eval_context():  # The caller may be under `jit`.
             return self._runner.show(self._runner.start(self._runner.variant_for(sizes)))
 
-    def pulse(self, symbol: str, size: int, capacity: int | None = None) -> NoReturn:
+    def pulse(
+        self, symbol: str, size: int, capacity: int | None = None, *, mask_value: float | None = None
+    ) -> NoReturn:
         raise PulseError(
             f"this plan is already pulsed along {self.symbol}. Pulse the plan that it came from."
         )

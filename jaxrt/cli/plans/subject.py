@@ -57,7 +57,8 @@ class Subject:
                 f"the inputs {self.plan.signature} have no {self.symbol} to stream along. "
                 "Write time as a symbol, and name it as `symbol:` under `stream:`."
             )
-        return self.plan.pulse(self.symbol, self._stream.pulse, self._stream.capacity)
+        stream = self._stream
+        return self.plan.pulse(self.symbol, stream.pulse, stream.capacity, mask_value=stream.mask_value)
 
 
 def open_subject(source: Path, device: str | None = None, *, trained: bool = True) -> Subject:

@@ -24,6 +24,8 @@ class Builder:
     """The trace at the capacity, which has the tables in full."""
     remainders: Sequence[Twin]
     """Some traces at which a part of a pulse is left."""
+    mask_value: float | None = None
+    """Adding this or less to a score hides a key, says the user."""
     extents: dict[Hashable, Extent] = field(default_factory=dict)
     checks: list[tuple[Operation | None, Callable[[Twin], bool]]] = field(default_factory=list)
     """What rules have assumed about the model at other lengths."""

@@ -97,6 +97,12 @@ class Reference:
         except MismatchError as error:
             raise self.difference(error.operation, str(error), length) from None
 
+    def twin_or_none(self, length: int) -> Twin | None:
+        try:
+            return self.twin(length)
+        except (Difference, Rejection):
+            return None
+
     def difference(self, operation: Operation | None, what: str, length: int) -> Difference:
         symbol = self.traces.symbol
         return Difference(

@@ -4,6 +4,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -34,19 +35,28 @@ class _Made(NamedTuple):
 class Pulser:
     """The `PulsedFor` for a Python model. Plans that differ only in their values share one."""
 
-    def __init__(self, symbol: str, size: int, capacity: int | None, example: int | None) -> None:
-        self._options = symbol, size, capacity, example
+    def __init__(
+        self, symbol: str, size: int, capacity: int | None, example: int | None, mask_value: float | None
+    ) -> None:
+        self._options = symbol, size, capacity, example, mask_value
         self._made: Memo[_Made] = Memo(PROGRAMS)
         self._pinned: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, engine: Engine, symbol: str, size: int, capacity: int | None) -> "Pulser":
+    def of(
+        cls, engine: Engine, symbol: str, size: int, capacity: int | None, mask_value: float | None
+    ) -> "Pulser":
         """From the arguments of `Plan.pulse`, which it checks."""
         engine.placement.require_auto_axes("a stream", PulseError)
         if not isinstance(model := engine.model, Tracer):
             raise PulseError("an exported plan cannot be pulsed. Pulse the original, and export that.")
         _check(model, symbol, size, capacity)
-        return cls(symbol, int(size), capacity and int(capacity), model.given.get(symbol))
+        if mask_value is not None and not (isinstance(mask_value, Real) and mask_value < 0):
+            raise PulseError(
+                f"mask_value is the negative number that a mask adds to hidden scores, not {mask_value!r}."
+            )
+        example, hidden = model.given.get(symbol), mask_value and float(mask_value)
+        return cls(symbol, int(size), capacity and int(capacity), example, hidden)
 
     def __call__(self, engine: Engine, sizes: Mapping[str, int]) -> tuple[Pulsed, Any]:
         made = self._made.get(tuple(sizes.values()), lambda: self._pulse(engine, sizes))
