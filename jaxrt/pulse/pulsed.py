@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from jax import lax
+
 from jaxrt.errors import InputError
 from jaxrt.graph import Graph
 
@@ -11,7 +14,11 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 POSITION = "position"
-"""The state leaf that counts the pulses run so far, an int32 scalar."""
+"""The state leaf that counts the pulses run so far, less those of the `LAPS`. Both are int32 scalars."""
+LAPS = "laps"
+"""The state leaf that counts how often `Schedule.lap` was taken off the position, if there is a lap."""
+COUNTABLE = 2**31 - 2**27
+"""How far an int32 may count frames. The margin is for those that a flush runs past the end."""
 
 foreign_rules: set[str] = set()
 """The primitives whose rule is the user's. What the pass finds is then not kept for another process."""
@@ -38,7 +45,7 @@ class Schedule:
     inputs: tuple[Timing | None, ...]
     outputs: tuple[Timing | None, ...]
     limit: int
-    """The longest stream: the capacity, or what int32 positions allow."""
+    """The longest stream: the capacity, or what the model's own int32 positions allow."""
     limit_reason: str
     """Ends the message for a push past `limit`: the cause, and a way out."""
     regular: int
@@ -51,6 +58,25 @@ class Schedule:
     """A message for each assumption that can only be checked while running."""
     fingerprint: str
     """Changes whenever saved `states` would mean something else, and not with the step size."""
+    lap: int = 0
+    """So many pulses are taken off `POSITION` when it reaches twice as many, so that it never overflows."""
+    optional: tuple[str, ...] = ()
+    """The state leaves that a saved state may lack. They then have their initial values."""
+
+    def counters(self, pulses: int) -> dict[str, int]:
+        """The values of `POSITION` and `LAPS` after some pulses."""
+        if not self.lap:
+            return {POSITION: pulses}
+        laps = max(pulses // self.lap - 1, 0)
+        return {POSITION: pulses - laps * self.lap, LAPS: laps}
+
+    def advanced(self, state: Mapping[str, Any], pulses: Any) -> dict[str, Any]:
+        """The counters of a state some pulses later, inside a step."""
+        position = state[POSITION] + pulses
+        if not self.lap:
+            return {POSITION: position}
+        laps = lax.max(lax.div(position, np.int32(self.lap)) - 1, np.int32(0))
+        return {POSITION: position - laps * self.lap, LAPS: state[LAPS] + laps}
 
 
 @dataclass(frozen=True)
@@ -80,7 +106,7 @@ class Step(NamedTuple):
     include any of the model's own variables that it reads: a stream does not write those.
 
     An input with a time axis has `pulses * rate` frames. With `flush`, a last input holds
-    `Ending.lengths`, and the frames past the end are filler of any value.
+    `Ending.lengths`, without the laps, and the frames past the end are filler of any value.
 
     An output with a time axis has the frames from `n * rate + offset` up to the new final one, or
     only the `last` of them (maybe none). Those before frame 0 or past the end are junk. With

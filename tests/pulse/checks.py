@@ -77,8 +77,21 @@ def check_streams(model, whole=None):
             ]
             pieces.append(stream.push(*chunk))
             at += len(frames)
+        if plan.schedule.limit > 2**50 and length >= 20 * model.pulse:
+            # Nothing may count from the start in a stream that claims to have no end.
+            jax.tree.map(
+                assert_close, later(stream, 1000 * plan.schedule.lap).flush(), later(stream, 0).flush()
+            )
         got = jax.tree.map(lambda *parts: np.concatenate(parts, model.axis), *pieces, stream.flush())
         jax.tree.map(assert_close, got, jax.jit(whole or model.fn)(*inputs))
+
+
+def later(stream, pulses):
+    """A fork of a stream that takes itself to have run so many more pulses."""
+    state, schedule = stream.state, stream.plan.schedule
+    counters = schedule.counters(stream.frames // schedule.pulse + pulses)
+    state.states.update({name: np.int32(count) for name, count in counters.items()})
+    return stream.plan.session(state)
 
 
 def assert_close(got, want):

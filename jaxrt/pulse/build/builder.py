@@ -8,6 +8,7 @@ from jaxrt.graph import Matcher, Operation, Value
 from jaxrt.graph.sizes.family import Twin
 from jaxrt.pulse.build.traces import Reference
 from jaxrt.pulse.proofs.prover import Prover, Trust
+from jaxrt.pulse.pulsed import COUNTABLE
 from jaxrt.pulse.signals.signal import Clock, Extent, Known, Signal
 from jaxrt.pulse.signals.views import fault
 
@@ -40,10 +41,8 @@ class Builder:
         self.size, self.pulses = self.reference.size, self.reference.pulses
         self.matcher = Matcher(graph := self.family.graph)
         values = [*graph.inputs, *(v for op in self.family.operations() for v in op.outputs)]
-        fastest = max([self.size, *(rate for v in values for rate in self.family.growth(v).values())])
-        # The margin is for the frames that a flush runs past the end.
-        self.longest_safe = (2**31 - 2**27) // fastest
-        self.horizon = self.capacity or self.longest_safe
+        self.fastest = max([self.size, *(rate for v in values for rate in self.family.growth(v).values())])
+        self.horizon = self.capacity or COUNTABLE // self.fastest
         self.prover = Prover(self.weights, self.horizon, Trust.TABLES, None)
         self.provers = [Prover(self.weights, self.horizon, trust, self.prover) for trust in Trust if trust]
         """For attention, each more trusting than the last."""

@@ -17,7 +17,8 @@ from jaxrt.pulse.emit import trial
 from jaxrt.pulse.emit.circuit import Circuit
 from jaxrt.pulse.emit.endings import Endings
 from jaxrt.pulse.emit.fingerprint import fingerprint
-from jaxrt.pulse.pulsed import POSITION, Ending, Pulsed, Schedule, Step, Table, Timing
+from jaxrt.pulse.emit.lifetime import lifetime
+from jaxrt.pulse.pulsed import LAPS, POSITION, Ending, Pulsed, Schedule, Step, Table, Timing
 from jaxrt.pulse.signals.signal import Refusal, Request, Signal, Window, ancestry, waiting
 from jaxrt.pulse.signals.step import StepContext
 
@@ -35,8 +36,10 @@ class Derivation:
         ]
         self._timings = tuple(map(_timing, self._outputs))
         self._circuit = circuit = Circuit(self._requests(1, None), builder.horizon)
+        life = lifetime(builder, circuit.signals, self._outputs)
+        laps = [LAPS] if life.lap else []
         self.states = {
-            POSITION: np.zeros((), np.int32),
+            **{name: np.zeros((), np.int32) for name in (POSITION, *laps)},
             **{name: leaf.initial for leaf, name in circuit.names.items()},
         }
         self.pinned = frozenset().union(*(prover.pinned for prover in builder.trusted))
@@ -48,8 +51,8 @@ class Derivation:
             pulse=reference.size,
             inputs=tuple(next((Timing(*item) for item in growth.items()), None) for growth in growths),
             outputs=self._timings,
-            limit=builder.longest_safe * reference.size,
-            limit_reason="its positions would no longer fit in an int32. Start a new stream.",
+            limit=life.pulses * reference.size,
+            limit_reason=life.reason,
             regular=0,
             rewinds=all(leaf.kind == "cache" for leaf in circuit.names),
             caches=tuple(
@@ -58,6 +61,8 @@ class Derivation:
             ),
             faults=tuple(message for message, _ in circuit.faults),
             fingerprint=fingerprint(circuit, reference.size),
+            lap=life.lap,
+            optional=(*laps, *(name for leaf, name in circuit.names.items() if leaf.optional)),
         )
 
     @property
@@ -88,13 +93,14 @@ class Derivation:
         return other
 
     def graph(self, kind: Step) -> Graph:
-        pulses, flush = kind.pulses, kind.flush
+        pulses, flush, schedule = kind.pulses, kind.flush, self.schedule
         names, requests = self._circuit.names, self._requests(pulses, kind.last)
         wanted = [request for request in requests if all(window.size for window in request[1])]
 
         def advance(weights: Mapping[str, Any], state: Mapping[str, Any], inputs: list[Any]) -> Any:
             own = {leaf: state[name] for leaf, name in names.items()}
-            step = StepContext(state[POSITION], pulses, weights, inputs, inputs[-1] if flush else None, own)
+            lengths, laps = inputs[-1] if flush else None, state.get(LAPS)
+            step = StepContext(state[POSITION], pulses, weights, inputs, lengths, own, laps, schedule.lap)
             results = self._circuit.run(step, wanted)
             made, faults = dict(zip(wanted, results, strict=False)), results[len(wanted) :]
             outputs = [
@@ -102,7 +108,8 @@ class Derivation:
                 for x, ws in requests
             ]
             updates = {names[leaf]: _strong(value) for leaf, value in step.updates.items()}
-            updates[POSITION] = state[POSITION] + np.int32(pulses)
+            # A flush stays in its lap, as the lengths that it is told do.
+            updates |= (replace(schedule, lap=0) if flush else schedule).advanced(state, np.int32(pulses))
             return updates, [*outputs, jnp.stack(faults)] if faults else outputs
 
         inputs = [

@@ -34,6 +34,7 @@ def fingerprint(circuit: Circuit, size: int) -> str:
             lineage[x],
         )
         for leaf, x in circuit.owners.items()
+        if not leaf.optional
     ]
     return _digest(size, leaves)
 

@@ -121,7 +121,7 @@ def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column
     fills = site.params["mode"] == GatherScatterMode.FILL_OR_DROP
 
     def frames(step: StepContext, windows: Windows, array: Any, places: Any) -> Any:
-        read, wanted = reads(windows[0]), places[..., column].astype(jnp.int32)
+        read, wanted = reads(windows[0]), step.lapped(places[..., column].astype(jnp.int32), -source.rate)
         valid = wanted if inside else jnp.maximum(wanted, 0)
         if step.flush:
             valid = jnp.minimum(valid, step.length(end) - size)
@@ -134,5 +134,5 @@ def _following(site: Site, x: Signal, indices: Signal, positions: Signal, column
     def taps(windows: Windows) -> list[Windows]:
         return [(reads(windows[0]),), windows]
 
-    bound = site.bound([x, indices])
-    return site.signal([x, indices], taps, frames, [site.clock(axis, ready)], bound=bound, cheap=True)
+    bound, clocks = site.bound([x, indices]), [site.clock(axis, ready)]
+    return site.signal([x, indices], taps, frames, clocks, bound=bound, cheap=True, picks=True)

@@ -29,15 +29,18 @@ def _positions(site: Site) -> Signal:
     index, clocks = axes.index(along), [site.clock(axis, uniform=axis != along) for axis in axes]
 
     def frames(step: StepContext, windows: Windows) -> Any:
-        positions = lax.convert_element_type(step.frames(windows[index]), site.output.dtype)
+        positions = lax.convert_element_type(step.positions(windows[index]), site.output.dtype)
         return lax.broadcast_in_dim(positions, made.shape_at(windows), (along,))
 
     def bound(prover: Any, windows: Windows) -> bounds.Bound:
         rate, start, stop = windows[index]
-        last = prover.horizon * clocks[index].rate + max(clocks[index].extra, 0)
+        own = clocks[index]
+        # Without a capacity, a position runs on past the horizon, and a window of all frames with it.
+        last = (site.builder.capacity or 2**31) * own.rate + max(own.extra, 0)
+        stop = max(stop, last) if not rate and stop >= prover.horizon * own.rate else stop
         return bounds.moving(rate, start, stop - 1, 0, max(last, start))
 
-    made = site.signal((), lambda _: (), frames, clocks, bound=bound)
+    made = site.signal((), lambda _: (), frames, clocks, bound=bound, pace=clocks[index].rate)
     return made
 
 

@@ -108,17 +108,21 @@ def _nearest(site: Site) -> Signal | None:
     ratio = Fraction(above.extent.rate, below.extent.rate)
     site.expect(lambda t: above.extent.measure(t) == ratio * below.extent.measure(t))
     up, down = ratio.numerator, ratio.denominator
+    pace = source.clock.rate * up  # In `down` pulses.
 
     def frames(step: StepContext, windows: Windows) -> Any:
         whole, rest = jnp.divmod(step.frames(windows[0]), down)
-        return (whole * up + (2 * rest + 1) * up // (2 * down)).astype(site.output.dtype)
+        picked = whole * up + (2 * rest + 1) * up // (2 * down)
+        return step.lapped(picked, pace, down).astype(site.output.dtype)
 
     def bound(prover: Any, windows: Windows) -> bounds.Bound:
         rate, start, stop = windows[0]
         low, high = ((2 * frame + 1) * up // (2 * down) for frame in (start, stop - 1))
         return bounds.moving(float(rate * ratio), low, high, 0)
 
-    return site.signal((), lambda _: (), frames, source.clocks, bound=bound)
+    return site.signal(
+        (), lambda _: (), frames, source.clocks, bound=bound, pace=-(-pace // down), period=down
+    )
 
 
 @rescue_rule(*COMPARISONS, "min", "clamp")
@@ -164,7 +168,8 @@ def _length_beside(site: Site, length: Length, value: Value, other: Signal, read
     extent, clock = length.extent, other.clock
 
     def frames(step: StepContext, windows: Windows) -> Any:
-        number = step.length(extent).astype(value.dtype) + np.asarray(length.shift).astype(value.dtype)
+        whole = step.lapped(step.length(extent), extent.rate)
+        number = whole.astype(value.dtype) + np.asarray(length.shift).astype(value.dtype)
         return number.reshape(value.shape)
 
     def bound(prover: Any, windows: Windows) -> bounds.Bound:
@@ -175,4 +180,4 @@ def _length_beside(site: Site, length: Length, value: Value, other: Signal, read
 
     site.expect(lambda twin: extent.measure(twin) + length.shift >= 0)
     held = site.clock(clock.axis, ready)
-    return Signal(other.shape, value.dtype, (held,), (), lambda _: (), frames, bound)
+    return Signal(other.shape, value.dtype, (held,), (), lambda _: (), frames, bound, pace=extent.rate)

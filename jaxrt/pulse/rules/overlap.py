@@ -30,7 +30,7 @@ def following(
     count, end, margin = site.extent(1, pace.axis), site.extent(0, target.axis), size - 1
 
     def frames(step: StepContext, windows: Windows, array: Any, places: Any, rows: Any) -> Any:
-        (window,), wanted = windows, places[..., column].astype(jnp.int32)
+        (window,), wanted = windows, step.lapped(places[..., column].astype(jnp.int32), -target.rate)
         own = step.frames(band.reads(window))
         lands = choose(
             (own >= 0) & (own < step.length(count)) if step.flush else own >= 0, pace.axis, wanted >= 0, False
@@ -53,7 +53,7 @@ def following(
 
     # An update that hangs over the end is dropped whole, so its first frames have to wait for its last.
     ready = min(low, target.ready, target.extra - margin)
-    return site.signal([x, indices, update], taps, frames, [site.clock(target.axis, ready)])
+    return site.signal([x, indices, update], taps, frames, [site.clock(target.axis, ready)], picks=True)
 
 
 def unbounded(site: Site, misfit: bool = False) -> Refusal:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrt.graph import call
+from jaxrt.graph import Graph, Matcher, call
 from jaxrt.graph.compat import scan_parts
 from jaxrt.graph.kinds import neutral
 from jaxrt.pulse.build.site import Site, pulse_rule
@@ -28,6 +28,36 @@ _RUNNING: dict[str, Callable[..., Any]] = {
 }
 
 
+def _lost(total: Leaf) -> Leaf:
+    """What rounding has taken from a total. The whole model adds pairwise, and so loses next to nothing."""
+    dtype = jnp.promote_types(total.initial.dtype, np.float32)
+    return Leaf("lost", np.zeros(total.initial.shape, dtype), optional=True)
+
+
+def _rounded(large: Any, small: Any, dtype: Any) -> tuple[Any, Any]:
+    """The sum in `dtype`, and what that lacks (Kahan)."""
+    total = large + small
+    if total.dtype != dtype:  # XLA would drop a conversion there and back.
+        bits = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+        total = lax.reduce_precision(total, bits.nexp, bits.nmant)
+    lost = small - (total - large)
+    return total.astype(dtype), jnp.where(jnp.isfinite(lost), lost, 0)
+
+
+def _sum(x: Any, total: Any, lost: Any) -> tuple[Any, Any]:
+    return _rounded(total.astype(lost.dtype), x.astype(lost.dtype) + lost, total.dtype)
+
+
+def _log_sum(x: Any, total: Any, lost: Any) -> tuple[Any, Any]:
+    base = jnp.maximum(x.real, total.real).astype(lost.dtype)
+    base = jnp.where(jnp.isfinite(base), base, 0)
+    rest = jnp.logaddexp(x.astype(lost.dtype) - base, total.astype(lost.dtype) - base + lost)
+    return _rounded(base, rest, total.dtype)
+
+
+_EXACT = {"cumsum": _sum, "cumlogsumexp": _log_sum}
+
+
 @pulse_rule(*_RUNNING)
 def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
     axis, kind = site.params["axis"], site.operation.kind
@@ -44,17 +74,20 @@ def _running_total(site: Site, x: Signal) -> Signal | list[Signal]:
         return _multiples(site, x)
     nothing = neutral(kind, x.dtype)
     total = Leaf("total", np.full(x.shape_at((Window(0, 0, 1),)), nothing))
+    lost = [_lost(total)] if kind in _EXACT and jnp.issubdtype(x.dtype, jnp.inexact) else []
 
     def accumulate(step: StepContext, windows: Windows, frames: Any) -> Any:
-        totals = _RUNNING[kind](site.bind(frames) if windows[0].size > 1 else frames, step.state[total])
+        partial, leaves = site.bind(frames) if windows[0].size > 1 else frames, (total, *lost)
+        before = [step.state[leaf] for leaf in leaves]
+        after = _EXACT[kind](partial, *before) if lost else [_RUNNING[kind](partial, *before)]
         advance = step.pulses * windows[0].rate
-        step.updates[total] = cut(totals, axis, advance - 1, advance)
-        return [totals]
+        step.updates.update(zip(leaves, (cut(y, axis, advance - 1, advance) for y in after), strict=True))
+        return after[:1]
 
     clock = site.clock(axis, site.plain(x, axis).ready)
     # Frames before the first hold junk, which a running total would never forget.
     inputs = [masked(x, axis, site.extent(0, axis), nothing)]
-    result = result_of(stateful(inputs, clock, [total], accumulate), 0, site.output, axis)
+    result = result_of(stateful(inputs, clock, [total, *lost], accumulate), 0, site.output, axis)
 
     def highest(prover: Any, windows: Windows, _: bounds.Bound) -> bounds.Bound:
         """A running maximum is at least its own frame, and at most the highest so far."""
@@ -77,16 +110,15 @@ def _multiples(site: Site, x: Signal) -> Signal:
     """The running sum of a constant is a position, and so can make a mask."""
 
     def frames(step: StepContext, windows: Windows, array: Any) -> Any:
-        counts = lax.convert_element_type(step.frames(windows[0]) + 1, x.dtype)
+        counts = lax.convert_element_type(step.positions(windows[0]) + 1, x.dtype)
         return array * lax.broadcast_in_dim(counts, array.shape, x.axes)
 
     def bound(prover: Any, windows: Windows, each: bounds.Bound) -> bounds.Bound:
         rate, start, stop = windows[0]
         return bounds.multiply(bounds.moving(rate, start + 1, stop, 1), each)
 
-    return site.signal(
-        [x], lambda windows: [windows], frames, [site.clock(x.clock.axis, x.clock.ready)], bound=bound
-    )
+    clock = site.clock(x.clock.axis, x.clock.ready)
+    return site.signal([x], lambda windows: [windows], frames, [clock], bound=bound, pace=clock.rate)
 
 
 def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
@@ -106,6 +138,8 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
     clock = Clock(0, count.rate, count.extra, min([count.extra, *(site.plain(x, 0).ready for x in scanned)]))
     starts = [number(site, first) for first in firsts]
     leaves = [Leaf("carry", _initial(first, start)) for first, start in zip(firsts, starts, strict=True)]
+    sums = _pairwise_sums(body, len(constants), carried)
+    leaves += [_lost(leaves[index]) for index in sums]
 
     def run(step: StepContext, windows: Windows, *arrays: Any) -> Any:
         window, (fixed, first_values, xs) = windows[0], scan_parts(site.params, arrays)
@@ -117,18 +151,22 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
             ]
 
         def iterate(carry: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
-            frame, row = item
-            if frame is not None:
-                carry = restarted(frame <= 0, carry, True)
-            results = call(body, *fixed, *carry, *row)
-            return results[:carried], results[carried:]
+            (frame, row), lost = item, carry[carried:]
+            carry = carry[:carried] if frame is None else restarted(frame <= 0, carry[:carried], True)
+            results = list(call(body, *fixed, *carry, *row))
+            for place, index in enumerate(sums):
+                total = jnp.where(carry[0], carry[index], 0)
+                results[index], lost[place] = _sum(row[index - 1], total, jnp.where(carry[0], lost[place], 0))
+                results[carried + index - 1] = results[index]
+            return [*results[:carried], *lost], results[carried:]
 
-        carry = [_wrapped(step.state[leaf], x) for leaf, x in zip(leaves, firsts, strict=True)]
+        carry = [_wrapped(step.state[leaf], x) for leaf, x in zip(leaves, firsts, strict=False)]
         # A constant first carry is the leaf's initial value, unless junk frames come before frame 0.
         frames = step.frames(window) if window.start < 0 else None
         if frames is None:
             carry = restarted(step.position == 0, carry, False)
         advance = step.pulses * window.rate
+        carry += [step.state[leaf] for leaf in leaves[carried:]]
         carry, ys = _loop(iterate, carry, (frames, xs), 0, advance)
         step.updates.update(zip(leaves, map(unwrap_key, carry), strict=True))
         if window.size > advance:
@@ -142,6 +180,25 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
     )
     stacked = site.operation.outputs[carried:]
     return [*[final] * carried, *(result_of(loop, index, value, 0) for index, value in enumerate(stacked))]
+
+
+def _pairwise_sums(body: Graph, constants: int, carried: int) -> list[int]:
+    """The carries that are plain sums, if this is the loop that stands for an `associative_scan`."""
+    carry, row = body.inputs[constants : constants + carried], body.inputs[constants + carried :]
+    if not carried - 1 == len(row) == len(body.outputs) - carried:
+        return []
+
+    def is_sum(index: int) -> bool:
+        total, x, result = carry[index], row[index - 1], body.outputs[index]
+        found = Matcher(body).match(result, ("select_n", "started", "x", ("add", "a", "b")))
+        return bool(
+            found
+            and (found["started"], found["x"], {found["a"], found["b"]}) == (carry[0], x, {total, x})
+            and body.outputs[carried + index - 1] is result
+            and jnp.issubdtype(x.dtype, jnp.inexact)
+        )
+
+    return list(filter(is_sum, range(1, carried)))
 
 
 def _loop(iterate: Any, carry: list[Any], items: Any, start: int, stop: int) -> tuple[list[Any], list[Any]]:

@@ -61,7 +61,8 @@ class Diagonals:
             entries = self._entries(jnp, *map(step.frames, windows))
             return jnp.moveaxis(entries, (0, 1), [clock.axis for clock in self.clocks])
 
-        return Signal(self.shape, self.band.dtype, self.clocks, (), lambda _: (), frames, self._bound)
+        made = Signal(self.shape, self.band.dtype, self.clocks, (), lambda _: (), frames, self._bound)
+        return made.but(period=len(self.band) // self.clocks[0].rate)
 
     def _entries(self, library: Any, rows: Any, columns: Any) -> Any:
         period, width = self.band.shape[:2]

@@ -60,12 +60,16 @@ class Period:
 
     def signal(self, end: Extent) -> Signal:
         clock, dtype = replace(self.clock, ready=self.clock.extra - len(self.tail)), self.example.dtype
+        period = len(self.cycle) // clock.rate
 
         def frames(step: StepContext, windows: Windows) -> Any:
             rows = self._rows(jnp, step.frames(windows[0]), step.length(end) if step.flush else None)
+            if self.climb:
+                rows = rows + step.lapped(np.int32(0), int(self.climb), period).astype(rows.dtype)
             return jnp.moveaxis(rows, 0, clock.axis).astype(dtype)
 
-        return Signal(self.example.shape, dtype, (clock,), (), lambda _: (), frames, self._bound)
+        made = Signal(self.example.shape, dtype, (clock,), (), lambda _: (), frames, self._bound)
+        return made.but(pace=-(-int(self.climb) // period), period=period)
 
     def _rows(self, library: Any, frames: Any, length: Any) -> Any:
         period = len(self.cycle)

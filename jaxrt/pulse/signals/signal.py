@@ -103,6 +103,8 @@ class Leaf:
 
     kind: str
     initial: np.ndarray
+    optional: bool = False
+    """A saved state may lack it, and it then starts anew. It needs a kind of its own."""
 
 
 class Tail(NamedTuple):
@@ -164,6 +166,12 @@ class Signal:
     """Whether each frame depends on the same frame of the inputs only, and not on where that is."""
     prefix_of: "tuple[Signal, int] | None" = None
     """The signal and the frame that it was cut from, if it is a run of early frames."""
+    pace: int = 0
+    """If it counts from the stream's start, with `StepContext.lapped`: by how much it grows in a pulse."""
+    period: int = 1
+    """If it follows a pattern along time: after how many pulses that repeats."""
+    picks: bool = False
+    """Whether its second input holds frame indices, which it takes back into the current lap."""
     serial: int = field(default_factory=lambda: next(_serials), init=False)
 
     @property

@@ -15,7 +15,11 @@ from jaxrt.pulse.signals.signal import Extent, Leaf, Request, Signal, Window, Wi
 
 @dataclass
 class StepContext:
-    """Advances a stream from `position` pulses by `pulses` more. `lengths` is given in a flush only."""
+    """Advances a stream from `position` pulses by `pulses` more. `lengths` is given in a flush only.
+
+    Frames and lengths leave out the `laps` that a long stream has run, of `lap` pulses each. That is
+    all one to a signal that only compares them. One that counts with them adds `lapped`, and has a `pace`.
+    """
 
     position: Any
     pulses: int
@@ -23,6 +27,8 @@ class StepContext:
     inputs: Sequence[Any] = ()
     lengths: Any = None
     state: Mapping[Leaf, Any] = field(default_factory=dict)
+    laps: Any = 0
+    lap: int = 0
     updates: dict[Leaf, Any] = field(default_factory=dict)
     _shared: dict[Any, Any] = field(default_factory=dict)
 
@@ -47,6 +53,19 @@ class StepContext:
         if window not in self._shared:
             self._shared[window] = lax.iota(np.int32, window.size) + self.frame(window.rate, window.start)
         return self._shared[window]
+
+    def lapped(self, count: Any, by: int, period: int = 1) -> Any:
+        """`count`, plus what it has gained in earlier laps at `by` every `period` pulses. It may wrap."""
+        if not self.lap:
+            return count
+        key = ("lapped", gain := self.lap // period * by)
+        if key not in self._shared:
+            self._shared[key] = self.laps * np.int64(gain).astype(np.int32)
+        return count + self._shared[key]
+
+    def positions(self, window: Window) -> Any:
+        """The index of each frame of a window, from the start of the stream."""
+        return self.lapped(self.frames(window), window.rate)
 
     def length(self, extent: Extent) -> Any:
         """The true value in a flush. Before that, the least that it can turn out to be."""

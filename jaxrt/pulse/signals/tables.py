@@ -25,12 +25,12 @@ def table(source: Signal, clocks: Sequence[Clock]) -> Signal:
             if window.rate == 0:
                 array = cut(array, clock.axis, window.start, window.stop)
             elif inside and not step.flush:
-                start = step.frame(window.rate, window.start)
+                start = step.lapped(step.frame(window.rate, window.start), window.rate)
                 array = lax.dynamic_slice_in_dim(
                     array, start, window.size, clock.axis, allow_negative_indices=False
                 )
             else:
-                array = take(array, step.frames(window), clock.axis)
+                array = take(array, step.positions(window), clock.axis)
         return array
 
     def bound(prover: Any, windows: Windows, whole: bounds.Bound) -> bounds.Bound:

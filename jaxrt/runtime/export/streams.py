@@ -49,6 +49,7 @@ def decode_stream(
     fields: dict[str, Any] = dict(facts["schedule"], faults=tuple(facts["schedule"]["faults"]))
     for side in ("inputs", "outputs"):
         fields[side] = tuple(timing and Timing(**timing) for timing in fields[side])
+    fields["optional"] = tuple(fields.get("optional", ()))
     fields["caches"] = tuple((name, Timing(**timing)) for name, timing in fields["caches"])
     schedule = Schedule(**fields)
 

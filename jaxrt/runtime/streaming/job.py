@@ -5,13 +5,14 @@ It is all arithmetic on the host, and is the same for a lone stream and for a la
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxrt.errors import InputError
-from jaxrt.pulse.pulsed import Ending, Step, Timing
+from jaxrt.pulse.pulsed import POSITION, Ending, Step, Timing
 from jaxrt.runtime.compile.packing import Buffers
 from jaxrt.runtime.compile.program import Runnable
 from jaxrt.runtime.moment import EMPTY, Moment, moment_of
@@ -92,6 +93,8 @@ class Job:
             if length or timeless:
                 raise
             ending = Ending((), (0,) * len(schedule.outputs))  # No frames in, so none out.
+        if lapped := moment.stream.pulses - schedule.counters(moment.stream.pulses)[POSITION]:
+            ending = replace(ending, lengths=variant.pulsed.ending(length - lapped * schedule.pulse).lengths)
         needed = [
             -((timing.offset - total) // timing.rate)
             for timing, total in zip(schedule.outputs, ending.outputs, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrt.errors import InputError
 from jaxrt.graph import evaluate
 from jaxrt.graph import trace as trace_graph
-from jaxrt.pulse.pulsed import POSITION, Step
+from jaxrt.pulse.pulsed import LAPS, POSITION, Step
 from jaxrt.runtime.capture.model import Trace
 from jaxrt.runtime.capture.tracer import Tracer
 from jaxrt.runtime.pure import ADDED
@@ -31,7 +31,11 @@ def pure_trace(variants: Variants, sizes: Mapping[str, int]) -> Trace:
             weights, state, inputs = watched((weights, state, inputs), model.trace(model.example).graph)
         updates, outputs = evaluate(trace.graph, weights, state, inputs)
         # A pure function cannot raise, so what a stream would refuse comes out as NaN.
-        broken = updates[ADDED + POSITION] > schedule.limit // schedule.pulse
+        last = schedule.counters(schedule.limit // schedule.pulse)
+        broken = updates[ADDED + POSITION] > last[POSITION]
+        if schedule.lap:
+            laps = updates[ADDED + LAPS]
+            broken = (laps > last[LAPS]) | (broken & (laps == last[LAPS]))
         broken |= state[ADDED + "ended"] | (state[ADDED + "fingerprint"] != variant.fingerprint)
         if schedule.faults:
             broken |= outputs.pop().any()

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrt.errors import CheckpointError, InputError
 from jaxrt.graph import Graph
-from jaxrt.pulse.pulsed import POSITION, Step
+from jaxrt.pulse.pulsed import LAPS, POSITION, Step
 from jaxrt.runtime.compile.memory import require_room
 from jaxrt.runtime.compile.packing import Buffers
 from jaxrt.runtime.compile.program import Runnable
@@ -168,6 +168,7 @@ class Streams:
         variant = self.variant({s: n if n >= 0 else self.example.sizes.get(s, 0) for s, n in sizes.items()})
         states = dict(state.states)
         ended, fingerprint = states.pop("ended", None), states.pop("fingerprint", None)
+        states = {name: variant.pulsed.states[name] for name in variant.schedule.optional} | states
         leaves = {**state.tensors, **{ADDED + name: leaf for name, leaf in states.items()}}
         check_state(leaves, variant.packing.leaves, origin)
         if ended is None or fingerprint is None or int(fingerprint) != variant.fingerprint:
@@ -176,7 +177,9 @@ class Streams:
                 "differs, or a JAX upgrade changed how the model is traced. Resume it with the plan and "
                 "the versions that made it, or push its frames into a new stream."
             )
-        place = Progress(variant, int(states[POSITION]), bool(ended))
+        pulses = int(states[POSITION]) + int(states.get(LAPS, 0)) * variant.schedule.lap
+        leaves |= {ADDED + name: np.int32(n) for name, n in variant.schedule.counters(pulses).items()}
+        place = Progress(variant, pulses, bool(ended))
         inputs = {
             index: np.array(data) if variant.schedule.inputs[index] else self.engine.placement.put(data)
             for index, data in state.inputs.items()

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jaxrt.errors import Error, InputError
-from jaxrt.pulse.pulsed import POSITION
 from jaxrt.runtime.pure import ADDED
 from jaxrt.runtime.session import BaseSession
 from jaxrt.runtime.streaming.job import LADDER, Job, crop, received
@@ -65,5 +64,6 @@ class Stream(BaseSession):
             packing, place = moment.packing, moment.stream._replace(pulses=pulses)
             leaves = packing.unpack(moment.buffers)
             leaves |= cleaned(leaves, schedule, packing.placement, pulses, moment.stream.pulses + LADDER[-1])
-            buffers = packing.pack({**leaves, ADDED + POSITION: np.int32(pulses)})
+            leaves |= {ADDED + name: np.int32(count) for name, count in schedule.counters(pulses).items()}
+            buffers = packing.pack(leaves)
             self._moment = moment._replace(buffers=buffers, inputs=inputs, stream=place)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrt.errors import OutOfMemoryError
 from jaxrt.graph import Graph, Value, prune, splice
-from jaxrt.pulse.pulsed import POSITION, Pulsed, Step
+from jaxrt.pulse.pulsed import Pulsed, Schedule, Step
 from jaxrt.runtime.cache.programs import Blueprint
 from jaxrt.runtime.cache.store import kept
 from jaxrt.runtime.capture.model import Trace
@@ -69,7 +69,7 @@ class Variant:
         with self.engine.placement.scope():
             graph = self.pulsed.steps[step._replace(padded=False)]
         if step.padded:
-            graph = _advancing_by_input(graph)
+            graph = _advancing_by_input(graph, self.schedule)
         tensors = {
             name: graph.weights.get(name) or Value(jax.typeof(leaf))
             for name, leaf in self.engine.tensors.items()
@@ -119,12 +119,16 @@ class Variants:
         return self._made.get(tuple(others.values()), make)
 
 
-def _advancing_by_input(graph: Graph) -> Graph:
-    count = Value(jax.core.ShapedArray((), jnp.int32))
-    operations, (position,) = splice(jax.lax.add, graph.state[POSITION], count)
+def _advancing_by_input(graph: Graph, schedule: Schedule) -> Graph:
+    count, names = Value(jax.core.ShapedArray((), jnp.int32)), list(schedule.counters(0))
+
+    def advanced(pulses: Any, *counters: Any) -> list[Any]:
+        return list(schedule.advanced(dict(zip(names, counters, strict=True)), pulses).values())
+
+    operations, counters = splice(advanced, count, *(graph.state[name] for name in names))
     return replace(
         graph,
         inputs=(*graph.inputs, count),
         operations=(*graph.operations, *operations),
-        updates={**graph.updates, POSITION: position},
+        updates={**graph.updates, **dict(zip(names, counters, strict=True))},
     )

@@ -40,7 +40,13 @@ def kinds(graph):
 def test_a_causal_convolution_keeps_its_history_and_masks_nothing():
     stream = pulsed(temporal)
     shapes = {name: leaf.shape for name, leaf in stream.states.items()}
-    assert shapes == {POSITION: (), "delay.0": (2, 2, 4), "delay.1": (2, 4, 4), "delay.2": (2, 8, 4)}
+    assert shapes == {
+        POSITION: (),
+        "laps": (),
+        "delay.0": (2, 2, 4),
+        "delay.1": (2, 4, 4),
+        "delay.2": (2, 8, 4),
+    }
     assert set(kinds(stream.steps[Step(1)])) == {
         "concatenate",
         "slice",
