@@ -9,6 +9,7 @@ from jax.extend import source_info_util
 
 from jaxrt.graph.edit import leading_to
 from jaxrt.graph.ir import Graph, Operation, Value
+from jaxrt.graph.source import credited_to
 
 
 def bind(operation: Operation, *arguments: Any, **changes: Any) -> list[Any]:
@@ -19,6 +20,7 @@ def bind(operation: Operation, *arguments: Any, **changes: Any) -> list[Any]:
         if operation.origin:
             # The outermost call site is the one that is sure to have a frame of the user's.
             stack.enter_context(source_info_util.user_context(operation.origin[-1].traceback))
+            stack.enter_context(credited_to(operation))
         if operation.context is not None:
             stack.enter_context(operation.context.manager)
         results = primitive.bind(*arguments, **params)

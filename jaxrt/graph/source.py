@@ -5,18 +5,23 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
+from jax.extend import source_info_util
 
 from jaxrt.graph.ir import Operation
 
 _PACKAGE = Path(__file__).parent.parent
 _SITE = Path(jax.__file__).parent.parent
+_FLAX = f"{_SITE / 'flax'}{os.sep}"
 LIBRARIES = ("jaxrt", "jax", "jaxlib", "flax", "optax", "numpy", "ml_dtypes", "einops")
 """What models are built on."""
+_TOOLKITS = [_SITE / name for name in ("equinox", "haiku", "keras", "chex", "jaxtyping")]
+"""A plan treats their code as the model's, but its lines are none that the user wrote."""
 
 
 @functools.lru_cache(4096)
@@ -31,20 +36,51 @@ def author(module: str | None) -> Literal["python", "library", "user"]:
 def source(operation: Operation) -> str:
     """The nearest frame of the user's, as `encoder.py:41 (Encoder.__call__)`, or `""` if there is none."""
     for frame in user_frames(operation):
-        return f"{os.path.basename(frame.file_name)}:{frame.line_num} ({frame.function_name})"
+        if not any(map(Path(frame.file_name).is_relative_to, _TOOLKITS)):
+            return f"{os.path.basename(frame.file_name)}:{frame.line_num} ({frame.function_name})"
     return ""
 
 
 def user_frames(operation: Operation) -> Iterator[Any]:
     """The frames of the model's own code that led to an operation, the innermost first."""
+    return (frame for frame in _frames(operation) if is_users(frame.file_name))
+
+
+def is_written(operation: Operation) -> bool:
+    """Whether an operation comes from the model's code or from Flax, and not from a pass."""
+    return any(is_users(frame.file_name) or frame.file_name.startswith(_FLAX) for frame in _frames(operation))
+
+
+def is_trace(function: str) -> bool:
+    """JAX caches the body of a call, so the frames beyond this one may be those of some other caller."""
+    return function.startswith("trace_to_jaxpr")
+
+
+def _frames(operation: Operation) -> Iterator[Any]:
     for place in operation.origin:
-        # JAX caches the body of a call, so the frames beyond its trace may be those of some other caller.
-        frames = takewhile(_is_inside_trace, place.traceback.frames if place.traceback else ())
-        yield from (frame for frame in frames if is_users(frame.file_name))
+        frames = place.traceback.frames if place.traceback else ()
+        yield from takewhile(lambda frame: not is_trace(frame.function_name), frames)
 
 
-def _is_inside_trace(frame: Any) -> bool:
-    return not frame.function_name.startswith("trace_to_jaxpr")
+class _Credit(str):
+    """An empty name on JAX's stack of names, which carries an origin to what is traced under it."""
+
+    origin: tuple[Any, ...]
+
+
+def credited_to(operation: Operation | None) -> AbstractContextManager[Any]:
+    """While it is open, what is traced has the origin of `operation`, under any that is open already."""
+    credit = _Credit()
+    credit.origin = operation.origin if operation else ()
+    return source_info_util.extend_name_stack(credit)
+
+
+def origin_of(equation: Any) -> tuple[Any, ...]:
+    """The places that led to an equation of a jaxpr, the innermost first."""
+    names = (scope.name for scope in reversed(equation.source_info.name_stack.stack))
+    # A rule that runs for an operation may also bind that very operation.
+    credited = dict.fromkeys(place for name in names if isinstance(name, _Credit) for place in name.origin)
+    return tuple(credited) or (equation.source_info,)
 
 
 @functools.cache

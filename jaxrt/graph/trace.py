@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Literal
 
 from jaxrt.graph.ir import Graph, Operation, Value
+from jaxrt.graph.source import origin_of
 
 Function = Callable[[dict[str, Any], dict[str, Any], list[Any]], tuple[Mapping[str, Any], Sequence[Any]]]
 """A graph as a Python function: `(weights, state, inputs) -> (updates, outputs)`."""
@@ -155,7 +156,7 @@ def _append(
 
     for equation in jaxpr.eqns:
         arguments = tuple(map(read, equation.invars))
-        place = (equation.source_info, *origin)
+        place = (*origin_of(equation), *origin)
         kind = equation.primitive.name
         inner = _callee(kind, equation.params) if flat or kind == "jit" else None
         if inner is None:

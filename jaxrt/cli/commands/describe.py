@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxrt.cli.io.terminal import print_table, readable_size
+from jaxrt.cli.plans.layers import Depth, by_layer
 from jaxrt.cli.plans.options import SizeFlags, Unexported, parse_sizes
 from jaxrt.cli.plans.subject import open_subject, sizes_for
 from jaxrt.errors import InputError
@@ -24,6 +25,7 @@ def describe(
     source: Unexported,
     size: SizeFlags = None,
     by: Annotated[Grouping, Option(help="What a row stands for.")] = Grouping.LAYER,
+    depth: Depth = None,
     pulse: Annotated[bool, Option("--pulse", help="Describe one step of the stream.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print every operation as JSON.")] = False,
 ) -> None:
@@ -43,9 +45,10 @@ def describe(
         rows = [(op.name, op.layer, shapes(op), op.source, f"{op.flops:,}") for op in description.operations]
         print_table(["operation", "layer", "outputs", "source", "FLOPs"], rows, numbers=1)
     else:
-        layers: dict[str, list[OperationDescription]] = {}
-        for operation in description.operations:
-            layers.setdefault(operation.layer or "(model)", []).append(operation)
+        layers = {
+            name: [description.operations[position] for position in positions]
+            for name, positions in by_layer(description.operations, depth).items()
+        }
         totals = [
             (name, shapes(ops[-1]), len(ops), f"{sum(op.flops for op in ops):,}")
             for name, ops in layers.items()

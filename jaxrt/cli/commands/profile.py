@@ -1,7 +1,7 @@
 """`jaxrt profile`: how long a turn takes, and where the time goes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from jaxrt.cli.io import plots
 from jaxrt.cli.io.outputs import check_target
 from jaxrt.cli.io.terminal import note, print_table
 from jaxrt.cli.plans.inputs import read_inputs, sample_inputs
+from jaxrt.cli.plans.layers import Depth, by_layer
 from jaxrt.cli.plans.options import Device, SampleRate, SizeFlags, Source, parse_sizes
 from jaxrt.cli.plans.subject import arguments_for, open_subject, sizes_of
 from jaxrt.errors import InputError
@@ -21,22 +22,26 @@ from jaxrt.graph.describe import OperationDescription
 from jaxrt.runtime import Plan, PulsedPlan
 from jaxrt.tensor import format_sizes
 
+Layers = Mapping[str, Sequence[int]]
+"""The positions of the operations of the costliest layers."""
+
 
 def profile(
     source: Source,
     files: Annotated[list[Path] | None, Argument(help="Inputs. Default: seeded ones, at --size.")] = None,
     size: SizeFlags = None,
     turns: Annotated[int, Option(min=1, help="How many turns to time.")] = 100,
-    top: Annotated[int, Option(min=1, help="How many operations to list.")] = 10,
+    top: Annotated[int, Option(min=1, help="How many layers and operations to list.")] = 10,
+    depth: Depth = None,
     plot: Annotated[Path | None, Option(help="Plot time and live memory in this image file.")] = None,
     sample_rate: SampleRate = None,
     device: Device = None,
 ) -> None:
-    """Time a plan: its compilation, its turns, and its costliest operations."""
+    """Time a plan: its compilation, its turns, and its costliest layers and operations."""
     check_target(plot, ".png", ".svg", ".pdf")
     if size and files:
         raise InputError("--size is for seeded inputs. Those in a file have their own sizes.")
-    given, figure = parse_sizes(size), plots.figure(2) if plot else None
+    given, figure = parse_sizes(size), plots.figure(3, share=False) if plot else None
     subject = open_subject(source, device, trained=False)
     if isinstance(plan := subject.plan, PulsedPlan):
         raise InputError("this is an exported stream. Time it with `jaxrt stream`.")
@@ -46,13 +51,12 @@ def profile(
         note("an exported plan hides its operations. To rank or plot them, profile its config")
         return
     operations, times = _time_operations(plan, arguments_for(plan, arrays))
-    _report_walk(operations, times, top)
+    groups = by_layer(operations, depth)
+    layers = dict(sorted(groups.items(), key=lambda item: -times[item[1]].sum())[:top])
+    _report_walk(operations, times, layers, top)
     if plot and figure:
-        canvas, (above, below) = figure
-        above.vlines(range(len(times)), 0, 1e3 * times)
-        above.set(ylabel="time in a walk (ms)")
-        below.plot([operation.live_bytes / 1e6 for operation in operations], drawstyle="steps-mid")
-        below.set(ylabel="estimated live memory (MB)", xlabel="operation", ylim=(0, None))
+        canvas, axes = figure
+        _draw(axes, operations, times, layers)
         plots.save(canvas, plot)
         print(f"wrote {plot}")
 
@@ -69,14 +73,41 @@ def _report_compiled(plan: Plan, arrays: Sequence[Any], turns: int) -> None:
     print(f"  latency over {turns} turns: {', '.join(percentiles)}")
 
 
-def _report_walk(operations: Sequence[OperationDescription], times: Any, top: int) -> None:
+def _report_walk(operations: Sequence[OperationDescription], times: Any, layers: Layers, top: int) -> None:
     total = times.sum()
     print(f"\nFrom a walk, one operation at a time, without fusion or native kernels ({1e3 * total:.2f} ms):")
+
+    def cost(seconds: float) -> tuple[str, str]:
+        return f"{1e3 * seconds:.3f}", f"{seconds / total:.0%}"
+
+    totals = [(name, len(positions), *cost(times[positions].sum())) for name, positions in layers.items()]
+    print_table(["layer", "operations", "ms", "share"], totals, numbers=3)
+    print("The costliest operations of that walk:")
     ranked = [(operations[index], times[index]) for index in np.argsort(-times)[:top]]
-    rows = [
-        (op.name, op.layer, shapes(op), op.source, f"{1e3 * t:.3f}", f"{t / total:.0%}") for op, t in ranked
-    ]
+    rows = [(op.name, op.layer, shapes(op), op.source, *cost(seconds)) for op, seconds in ranked]
     print_table(["operation", "layer", "outputs", "source", "ms", "share"], rows, numbers=2)
+
+
+def _draw(
+    axes: Sequence[Any], operations: Sequence[OperationDescription], times: Any, layers: Layers
+) -> None:
+    """Each of the costliest layers has one colour, in its own bar and in those of its operations."""
+    totals, each, memory = axes
+    colours = ["lightgrey"] * len(operations)
+    for number, (name, positions) in enumerate(layers.items()):
+        totals.barh(name, 1e3 * times[positions].sum(), color=f"C{number}")
+        for position in positions:
+            colours[position] = f"C{number}"
+    totals.invert_yaxis()
+    totals.set(xlabel="time in a walk (ms)", ylabel="layer")
+    order = "operation (number, in the order that they run)"
+    each.vlines(range(len(times)), 0, 1e3 * times, colours, linewidth=max(1, 300 / (len(times) + 20)))
+    each.set(xlabel=order, ylabel="time in a walk (ms)", ylim=(0, None))
+    unit, scale = ("MB", 1e6) if any(op.live_bytes >= 1e6 for op in operations) else ("kB", 1e3)
+    memory.sharex(each)
+    memory.plot([operation.live_bytes / scale for operation in operations], drawstyle="steps-mid", color="k")
+    memory.set(xlabel=order, ylabel=f"estimated live memory ({unit})", ylim=(0, None))
+    memory.locator_params("x", integer=True)
 
 
 def _time_operations(plan: Plan, arguments: Any) -> tuple[list[OperationDescription], Any]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from jaxrt.cli.io.audio import WRITTEN, write_audio
 from jaxrt.cli.io.outputs import Named, check_target, write_arrays
-from jaxrt.cli.plans.chunks import stream_in_chunks
+from jaxrt.cli.plans.chunks import rehearse, stream_in_chunks
 from jaxrt.cli.plans.inputs import audio_rate, read_inputs
 from jaxrt.cli.plans.options import Device, SampleRate, Source
 from jaxrt.cli.plans.subject import open_subject, sizes_of
@@ -24,7 +24,7 @@ def stream(
     sample_rate: SampleRate = None,
     device: Device = None,
 ) -> None:
-    """Stream a file through a model, and report the delay and the real-time factor."""
+    """Stream a file through a model, and report the delay, the time of a push and the real-time factor."""
     check_target(output, *WRITTEN, ".npy", ".npz")
     subject, to_audio = open_subject(source, device), output.suffix.lower() in WRITTEN
     rate = audio_rate(subject, sample_rate) if to_audio else sample_rate or subject.sample_rate
@@ -32,10 +32,9 @@ def stream(
     schedule, length = pulsed.schedule, sizes_of(pulsed, arrays)[pulsed.symbol]
     if not length:
         raise InputError(f"{file} has no frames.")
-    chunks = [chunk or schedule.pulse]
-    streamed = stream_in_chunks(pulsed, arrays, chunks)
-    if streamed.length < 0.9 * length:  # So short a file was mostly compiling, which tells nothing of speed.
-        streamed = stream_in_chunks(pulsed, arrays, chunks)
+    chunk = chunk or schedule.pulse
+    rehearse(pulsed, arrays, chunk)
+    streamed = stream_in_chunks(pulsed, arrays, [chunk])
 
     frames = next(timing.rate for timing in schedule.inputs if timing)  # of the input, in one pulse
     pulses_a_second = rate / frames if rate else None
@@ -48,14 +47,21 @@ def stream(
             ahead = -timing.offset
             in_time = f" ({1000 * ahead / timing.rate / pulses_a_second:.1f} ms)" if pulses_a_second else ""
             print(f"{name}: delay {ahead} frames{in_time}, at {timing.rate} frames a pulse")
-    speed = streamed.length / schedule.pulse / streamed.seconds
+    pulses = min(chunk, length) / schedule.pulse
+    lasting = f" ({1000 * pulses / pulses_a_second:,.1f} ms)" if pulses_a_second else ""
+    median, slow, worst = 1000 * np.percentile(streamed.seconds, [50, 99, 100])
+    print(
+        f"{len(streamed.seconds):,} pushes of {pulses * frames:,.0f} frames{lasting}: "
+        f"median {median:.3f} ms, 99th percentile {slow:.3f} ms, worst {worst:.3f} ms"
+    )
+    speed = streamed.length / schedule.pulse / sum(streamed.seconds)
     print(
         f"streamed {length * frames // schedule.pulse:,} frames, {speed * frames:,.0f} a second once compiled"
     )
     if pulses_a_second:
         print(f"real-time factor {pulses_a_second / speed:.3g}")
     else:
-        print("for the real-time factor, pass --sample-rate")
+        print("for the real-time factor, pass --sample-rate with the input's frames a second")
 
 
 def _write_samples(path: Path, outputs: Named, schedule: Schedule, pulses_a_second: float) -> None:

@@ -1,8 +1,9 @@
 """Whole sequences through a stream, a chunk at a time."""
 
 import itertools
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax
 from jaxrt.cli.io.outputs import Named, joined, named
 from jaxrt.cli.plans.subject import arguments_for, sizes_of
 from jaxrt.runtime import PulsedPlan
+from jaxrt.runtime.placement import to_host
 from jaxrt.runtime.streaming.job import crop
 
 
@@ -17,26 +19,48 @@ class Streamed(NamedTuple):
     """`seconds` and `length`, in units of the time symbol, cover the pushes that compiled nothing."""
 
     outputs: Named
-    seconds: float
+    seconds: list[float]
+    """Of each push, from NumPy inputs to NumPy outputs."""
     length: int
 
 
 def stream_in_chunks(pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence[int]) -> Streamed:
     """Pushes chunks of these lengths, over and over, and then flushes."""
+    stream, pieces, seconds, timed = pulsed.session(), [], [], 0
+    for frames, arguments in _pushes(pulsed, arrays, chunks, sizes_of(pulsed, arrays)[pulsed.symbol]):
+        compilations, start = pulsed.compilations, time.perf_counter()
+        outputs = jax.tree.map(to_host, stream.push(*arguments))
+        elapsed = time.perf_counter() - start
+        if pulsed.compilations == compilations:
+            seconds.append(elapsed)
+            timed += frames
+        pieces.append(named(outputs))
+    return Streamed(joined(pulsed, [*pieces, named(stream.flush())]), seconds, timed)
+
+
+def rehearse(pulsed: PulsedPlan, arrays: Sequence[Any], chunk: int) -> None:
+    """Makes ready just the programs that these chunks run, where `compile` would make every one."""
     schedule, length = pulsed.schedule, sizes_of(pulsed, arrays)[pulsed.symbol]
-    stream, pieces = pulsed.session(), []
-    at, seconds, timed = 0, 0.0, 0
+    delay = max((-(timing.offset // timing.rate) for timing in schedule.outputs if timing), default=0)
+    # Once the delay has passed, the pushes repeat with this period, until a shorter one ends them.
+    period = math.lcm(chunk, schedule.pulse)
+    least = max(delay, 0) * schedule.pulse + period
+    with pulsed.session() as stream:
+        for _, arguments in _pushes(pulsed, arrays, [chunk], min(length, least + (length - least) % period)):
+            jax.block_until_ready(stream.push(*arguments))
+
+
+def _pushes(
+    pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence[int], length: int
+) -> Iterator[tuple[int, Any]]:
+    """The length and the arguments of each push, for the first `length` frames."""
+    schedule, at = pulsed.schedule, 0
     for chunk in itertools.cycle(chunks):
         end = min(at + chunk, length)
         part = [
             crop(x, t.axis, at * t.rate // schedule.pulse, end * t.rate // schedule.pulse) if t else x
             for x, t in zip(arrays, schedule.inputs, strict=True)
         ]
-        arguments, compilations, start = arguments_for(pulsed, part), pulsed.compilations, time.perf_counter()
-        outputs = jax.block_until_ready(stream.push(*arguments))
-        if pulsed.compilations == compilations:
-            seconds, timed = seconds + time.perf_counter() - start, timed + end - at
-        pieces.append(named(outputs))
+        yield end - at, arguments_for(pulsed, part)
         if (at := end) == length:
-            break
-    return Streamed(joined(pulsed, [*pieces, named(stream.flush())]), seconds, timed)
+            return

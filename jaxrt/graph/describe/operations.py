@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from jaxrt.graph.describe.cost import flops, live_bytes
+from jaxrt.graph.describe.layers import locate
 from jaxrt.graph.ir import Graph, Value
 from jaxrt.graph.liveness import Liveness
-from jaxrt.graph.source import source
 from jaxrt.tensor import TensorDescription, TensorStatus
 
 
@@ -21,7 +21,7 @@ class OperationDescription:
     source: str
     """The line of the model's code, as `encoder.py:41 (Encoder.__call__)`."""
     layer: str
-    """The owner of the leaves that it reads, or else the layer of the operation that feeds it."""
+    """The innermost part of the model that it ran in and that has leaves, by their path."""
     live_bytes: int
     """An estimate of all the memory that is held while it runs."""
 
@@ -37,10 +37,7 @@ class Description:
 
 def describe(graph: Graph) -> Description:
     liveness, held = Liveness(graph), live_bytes(graph)
-    owners = {
-        value: name.rpartition(".")[0] for name, value in (*graph.weights.items(), *graph.state.items())
-    }
-    layers: dict[Value, str] = {}
+    places = locate(graph)
 
     def use(value: Value, status: TensorStatus) -> TensorDescription:
         return TensorDescription(liveness.ids[value], value.shape, status, value.dtype)
@@ -49,13 +46,6 @@ def describe(graph: Graph) -> Description:
     for index, operation in enumerate(graph.operations):
         inputs = [value for value in operation.inputs if value.constant is None or value.ndim]
         ends = {position for value, position in _positions(inputs).items() if value in liveness.dying[index]}
-        owned = [owners[value] for value in inputs if value in owners]
-        newest = max(
-            (value for value in inputs if value in layers), key=liveness.ids.__getitem__, default=None
-        )
-        layer = owned[0] if owned else layers[newest] if newest else ""
-        only_leaves = inputs and len(owned) == len(inputs)
-        (owners if only_leaves else layers).update(dict.fromkeys(operation.outputs, layer))
         statuses = (
             TensorStatus.READ_WRITE if n in ends else TensorStatus.READ_ONLY for n in range(len(inputs))
         )
@@ -66,8 +56,8 @@ def describe(graph: Graph) -> Description:
                 inputs=tuple(map(use, inputs, statuses)),
                 outputs=tuple(use(value, TensorStatus.NOT_INIT) for value in operation.outputs),
                 flops=flops(operation),
-                source=source(operation),
-                layer=layer,
+                source=places[operation].source,
+                layer=places[operation].layer,
                 live_bytes=held[index],
             )
         )

@@ -30,3 +30,13 @@ def test_a_step_of_a_stream_is_described_at_one_pulse(cli):
 def test_a_model_can_be_described_before_it_is_trained(cli, tmp_path):
     config = write_config(tmp_path, "gain", {"x": "f32[2]"}, train={"folder": "run", "dataset": "digits"})
     assert "2 FLOPs" in output_of(cli("describe", config))
+
+
+def test_layers_merge_to_a_depth_and_the_rest_goes_by_function(cli, tmp_path):
+    def names(factory, *flags):
+        printed = output_of(cli("describe", write_config(tmp_path, factory, {"x": "f32[1,T,4]"}), *flags))
+        return [line.split()[0] for line in printed.splitlines()[2:-1]]
+
+    assert names("convolutions") == ["layers.0", "layers.1", "layers.2"]
+    assert names("convolutions", "--depth", 1) == ["layers"]
+    assert names("smoother") == ["(smoother.<locals>.smooth)"]

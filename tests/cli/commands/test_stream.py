@@ -1,10 +1,13 @@
+import itertools
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.io import wavfile
 
+from jaxrt.cli.plans import chunks
 from tests.cli import subjects
 from tests.cli.subjects import error_of, noise, output_of, save, write_config
 
@@ -22,6 +25,17 @@ def test_a_wav_file_streams_and_the_delay_and_speed_are_reported(cli, tmp_path):
     assert "delay 1 frames (1.0 ms)" in printed
     speed, factor = re.search(r"50 frames, ([\d,]+) a second.*\nreal-time factor (\S+)", printed).groups()
     assert float(factor) * float(speed.replace(",", "")) == pytest.approx(1000, rel=0.05)
+
+
+def test_every_push_is_timed_and_none_compiles(cli, tmp_path, monkeypatch):
+    # A clock on which push number n, of 101, takes n milliseconds.
+    ticks = itertools.chain.from_iterable((0, n / 1000) for n in range(101))
+    monkeypatch.setattr(chunks, "time", SimpleNamespace(perf_counter=ticks.__next__))
+    config = write_config(tmp_path, "smoother", {"x": "f32[1,T]"}, stream={"pulse": 4})
+    source = save(tmp_path / "in.npy", noise(1, 100 * 15 + 9))
+    printed = output_of(cli("stream", config, source, tmp_path / "out.npy", "--chunk", 15))
+    assert "101 pushes of 15 frames: median 50.000 ms, 99th percentile 99.000 ms, worst 100.000 ms" in printed
+    assert "pass --sample-rate" in printed
 
 
 def test_a_stereo_model_that_upsamples_writes_both_channels_at_its_own_rate(cli, tmp_path):
