@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import reduce
 from typing import Any
 
 from jaxrt.errors import PulseError
 from jaxrt.graph import Graph
 from jaxrt.pulse import rules as rules
 from jaxrt.pulse.build.builder import Builder
+from jaxrt.pulse.build.longest import Reach, table_bytes
 from jaxrt.pulse.build.traces import Difference, Reference, Rejection, Traces
 from jaxrt.pulse.emit import reach
 from jaxrt.pulse.emit.derivation import Derivation
+from jaxrt.pulse.idioms.relative import rewrites
 from jaxrt.pulse.signals.signal import Refusal
 
 _COMMON_PULSES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 32, 64, 80, 128, 160, 256, 320, 480, 512, 1024)
@@ -46,7 +48,6 @@ def pulse(
         advice = "" if better is None else f" A pulse of {better} works, and so does any multiple of it."
         message = f"cannot stream {refusal.subject}: {reason.rstrip('.')}.{advice}"
         raise PulseError(message) from refusal.__cause__
-    model.summary()  # Settles the likeliest endings, while their traces are still at hand.
     attempt.traces.forget()
     return model
 
@@ -65,7 +66,7 @@ class _Attempt:
         refusals: list[Refusal] = []
         for pulses, residue in self._references(refusals):
             try:
-                return self._from(Reference(self.traces, self.size, pulses, residue))
+                return self._from(pulses, residue)
             except Refusal as refusal:
                 refusals.append(refusal)
                 if not isinstance(refusal, Rejection) and (
@@ -103,19 +104,32 @@ class _Attempt:
         )
         return self.traces.unrolls() or (square and length > 200)
 
-    def _from(self, reference: Reference) -> Derivation:
-        size, capacity = self.size, self.capacity
+    def _rewritten(self, graph: Graph, shorter: Graph) -> Traces:
+        """The traces with the relative positions rewritten that two of them show."""
+        chosen = rewrites(graph, shorter)
+
+        def graph_at(length: int) -> Graph:
+            return reduce(lambda trace, rewrite: rewrite(trace), chosen, self.traces.at(length))
+
+        return Traces(graph_at, self.traces.symbol) if chosen else self.traces
+
+    def _from(self, pulses: int, residue: int) -> Derivation:
+        size = self.size
+        written = [self.traces.at((pulses - back) * size + residue) for back in range(3)]
+        reference = Reference(self._rewritten(*written[:2]), size, pulses, residue)
         remainders = [
             twin
             for rest in sorted({1, size - 1} - {0, size, reference.residue})
             if (twin := reference.twin_or_none(reference.pulses * size + rest))
         ]
-        longest = cache(partial(reach.at_capacity, reference, capacity))
-        horizon = capacity and -(-capacity // size)
-        builder = Builder(reference, horizon, self.weights, lambda: longest()[1], remainders, self.mask_value)
+        longest = Reach(reference, self.capacity, [table_bytes(graph) for graph in reversed(written)])
+        builder = Builder(reference, longest, self.weights, remainders, self.mask_value)
         model = Derivation(builder)
-        reach.limit(model, builder, capacity, longest)
+        reach.limit(model, builder)
         _check_shorter(model, reference, builder.shortest)
+        model.summary()  # Settles the likeliest endings, while their traces are still at hand.
+        reference.traces.forget()
+        longest.forget()
         return model
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxrt.graph import Matcher, Operation, Value
 from jaxrt.graph.sizes.family import Twin
+from jaxrt.pulse.build.longest import Reach
 from jaxrt.pulse.build.traces import Reference
-from jaxrt.pulse.proofs.prover import Prover, Trust
+from jaxrt.pulse.proofs.prover import Prover, Trust, is_weak
 from jaxrt.pulse.pulsed import COUNTABLE
 from jaxrt.pulse.signals.signal import Clock, Extent, Known, Signal
 from jaxrt.pulse.signals.views import fault
@@ -18,11 +19,8 @@ class Builder:
     """Everything that rules share."""
 
     reference: Reference
-    capacity: int | None
-    """In pulses, rounded up."""
+    reach: Reach
     weights: Mapping[str, Any]
-    longest: Callable[[], Twin]
-    """The trace at the capacity, which has the tables in full."""
     remainders: Sequence[Twin]
     """Some traces at which a part of a pulse is left."""
     mask_value: float | None = None
@@ -39,18 +37,27 @@ class Builder:
     def __post_init__(self) -> None:
         self.family, self.symbol = self.reference.family, self.reference.traces.symbol
         self.size, self.pulses = self.reference.size, self.reference.pulses
+        self.capacity = self.reach.capacity and -(-self.reach.capacity // self.size)
+        """In pulses, rounded up."""
         self.matcher = Matcher(graph := self.family.graph)
         values = [*graph.inputs, *(v for op in self.family.operations() for v in op.outputs)]
         self.fastest = max([self.size, *(rate for v in values for rate in self.family.growth(v).values())])
         self.horizon = self.capacity or COUNTABLE // self.fastest
         self.prover = Prover(self.weights, self.horizon, Trust.TABLES, None)
-        self.provers = [Prover(self.weights, self.horizon, trust, self.prover) for trust in Trust if trust]
+        self.provers = self.provers_for(None)
         """For attention, each more trusting than the last."""
+        if self.mask_value is not None and is_weak(self.mask_value):
+            self.provers += self.provers_for(self.mask_value)
         self.trusted = {self.prover}
         clocks = (self.clock(v, axis) for v in values for axis in self.family.growth(v))
         self.shortest = max([1, *(-((clock.extra - 2) // clock.rate) for clock in clocks)])
         """The fewest pulses at which no time axis is degenerate, and every edge has its frames."""
         self.pads = {key: pad for twin in self.remainders for key, pad in twin.pads.items()}
+
+    def provers_for(self, mask_value: float | None) -> list[Prover]:
+        return [
+            Prover(self.weights, self.horizon, trust, self.prover, mask_value) for trust in Trust if trust
+        ]
 
     def clock(self, value: Value, axis: int) -> Clock:
         """The clock of a time axis whose frames are final as soon as they exist."""

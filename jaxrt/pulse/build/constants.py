@@ -1,6 +1,7 @@
 """Signals for the constants of a trace: plain ones, lengths, and tables that NumPy made for each length."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from jaxrt.graph import Operation, Value
 from jaxrt.graph.sizes.family import Twin
 from jaxrt.pulse.build.builder import Builder
+from jaxrt.pulse.build.longest import LARGEST_SQUARE
+from jaxrt.pulse.signals.anchors import Anchored
 from jaxrt.pulse.signals.bounds import of_data
 from jaxrt.pulse.signals.diagonals import Diagonals
 from jaxrt.pulse.signals.periodic import Period
-from jaxrt.pulse.signals.signal import Extent, Refusal, Signal
+from jaxrt.pulse.signals.signal import Clock, Extent, Refusal, Signal
 from jaxrt.pulse.signals.tables import table
 
 
@@ -59,25 +62,42 @@ def constant(builder: Builder, value: Value, reader: Operation | None) -> Signal
     return Length(reader, builder.symbol, builder.extent(value, lambda twin: math.floor(number(twin))), shift)
 
 
+def data_at(builder: Builder, value: Value, twin: Twin) -> np.ndarray:
+    """A constant as another trace has it."""
+    theirs = twin.value(value)
+    if theirs.constant is not None:
+        return np.asarray(theirs.constant)
+    # A slice of the whole of a closed-over table is the table itself, and so a weight.
+    names = [name for name, weight in twin.graph.weights.items() if weight is theirs]
+    return np.asarray(builder.weights.get(names[0], ()) if names else ())
+
+
+def _pattern(
+    builder: Builder, value: Value, clocks: tuple[Clock, ...]
+) -> Period | Diagonals | Anchored | None:
+    """The pattern that a table has in the reference, and in the longest trace."""
+    example, reach = np.asarray(value.constant), builder.reach
+    if len(clocks) == 1:
+        period = Period.find(example, clocks[0])
+        return period if period and period.explains(data_at(builder, value, reach.longest.twin)) else None
+    twin, complete, _ = reach.longest
+    data = data_at(builder, value, twin)
+    if data.ndim != example.ndim or len(clocks) > 2:
+        return None
+    if (band := Diagonals.find(data, clocks)) is not None:
+        band = band if complete else band.continued(builder.capacity)
+        return band and band.trimmed()
+    return Anchored.find(data, clocks, builder.capacity) if builder.capacity and not complete else None
+
+
 def _growing(builder: Builder, value: Value, reader: Operation | None) -> Signal | Refusal:
     """A table that follows a pattern streams for ever. Any other is fetched at the capacity."""
     clocks = tuple(builder.clock(value, axis) for axis in builder.family.growth(value))
-
-    def data(twin: Twin) -> np.ndarray:
-        theirs = twin.value(value)
-        if theirs.constant is not None:
-            return np.asarray(theirs.constant)
-        # A slice of the whole of a closed-over table is the table itself, and so a weight.
-        names = [name for name, weight in twin.graph.weights.items() if weight is theirs]
-        return np.asarray(builder.weights.get(names[0], ()) if names else ())
-
-    twins = [*builder.family.twins, Twin(builder.family.graph)]
-    example = np.asarray(value.constant)
-    pattern = Period.find(example, clocks[0]) if len(clocks) == 1 else Diagonals.find(example, clocks)
-    evidence = [*twins, *([builder.longest()] if pattern and builder.capacity else [])]
-    if pattern is not None and all(pattern.explains(data(twin)) for twin in evidence):
+    data, twins = partial(data_at, builder, value), [*builder.family.twins, Twin(builder.family.graph)]
+    pattern = _pattern(builder, value, clocks)
+    if pattern is not None and all(pattern.explains(data(twin)) for twin in twins):
         builder.checks.append((reader, lambda twin: pattern.explains(data(twin))))
-        if isinstance(pattern, Diagonals):
+        if not isinstance(pattern, Period):
             return pattern.signal()
         return pattern.signal(builder.extent(value, lambda twin: twin.value(value).shape[clocks[0].axis]))
 
@@ -97,7 +117,14 @@ def _growing(builder: Builder, value: Value, reader: Operation | None) -> Signal
             f"it reads a table that was computed outside JAX for this value of {builder.symbol}. Pass "
             "capacity=, the most frames that a stream will have, or compute the table with jax.numpy.",
         )
-    whole = data(builder.longest())
+    if (longest := builder.reach.whole()) is None:
+        return Refusal(
+            reader,
+            "it reads a table that was computed outside JAX, which only a trace at the capacity has in "
+            f"full. There, NumPy would make a matrix with {builder.symbol} on two axes. Compute that with "
+            f"jax.numpy, or pass a capacity that gives it at most {LARGEST_SQUARE} rows.",
+        )
+    whole = data(longest)
     builder.checks.append((reader, lambda twin: is_part(data(twin), whole)))
     # Each layer of a model tends to build the same mask again.
     key = (whole.shape, whole.dtype, clocks, hash(whole.tobytes()))

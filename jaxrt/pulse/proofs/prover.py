@@ -14,6 +14,12 @@ from jaxrt.pulse.signals.signal import Request, Signal, Window, Windows, ancestr
 from jaxrt.pulse.signals.step import StepContext, compute_afresh
 
 _LARGEST_FOLDED = 2**24
+_MARGIN = 5
+"""How many times larger than a score a mask is assumed to be."""
+_ROUNDING = 1e-16
+"""The weight that a weak mask may leave to a key."""
+WEAKEST_MASK = -100.0
+"""Above this, a hidden key keeps a weight that is more than rounding."""
 
 
 class Trust(enum.IntEnum):
@@ -32,13 +38,20 @@ class Trust(enum.IntEnum):
 class Prover:
     """Finds bounds for a stream of at most `horizon` pulses. `pinned` names the weights that it read.
 
-    `strict` is a prover that assumes nothing, for the comparisons that this one must not decide.
+    `strict` is a prover that assumes nothing, for the comparisons that this one must not decide. With a
+    `mask_value`, only what is small beside that is moderate.
     """
 
     def __init__(
-        self, weights: Mapping[str, Any], horizon: int, trust: Trust, strict: "Prover | None"
+        self,
+        weights: Mapping[str, Any],
+        horizon: int,
+        trust: Trust,
+        strict: "Prover | None",
+        mask_value: float | None = None,
     ) -> None:
-        self.horizon, self.trust = horizon, trust
+        self.horizon, self.trust, self.mask_value = horizon, trust, mask_value
+        self.moderate = MODERATE if mask_value is None else -mask_value / _MARGIN
         self.pinned: set[str] = set()
         self._weights, self._strict = weights, strict
         self._bounds: dict[Request, Bound] = {}
@@ -98,8 +111,7 @@ class Prover:
 
     def _folds(self, signal: Signal) -> bool:
         """Whether to compute a signal. Where its bound is as good, that saves compiling it."""
-        kind = signal.operation.kind if signal.operation else None
-        loose = signal.bound is None or kind in ("slice", "dynamic_slice", "gather", "unstack")
+        loose = signal.bound is None or _kind(signal) in ("slice", "dynamic_slice", "gather", "unstack")
         loose |= signal.learned and self.trust >= Trust.WEIGHTS
         return loose and self.data(signal) is not None
 
@@ -111,12 +123,15 @@ class Prover:
         if self.trust >= Trust.MASKS and self._is_numeric_input(signal) and may_be_mask(signal):
             return bounds.EITHER
         if signal.bound is None:
-            return between(-MODERATE, MODERATE) if opaque else bounds.of_dtype(signal.dtype)
+            return between(-self.moderate, self.moderate) if opaque else bounds.of_dtype(signal.dtype)
         if self._strict is not None and not floating and self._rests_on_size(signal, inputs):
             return self._strict.bound(signal, windows)
         result = bounds.fitted(signal.bound(self, windows, *inputs), signal.dtype)
-        if opaque and inputs and all(x.moderate for x in inputs) and result.most > -bounds.INF:
-            return result.within(-MODERATE, MODERATE)
+        if self.mask_value is not None and result.most <= _ROUNDING and _kind(signal) in ("exp", "exp2"):
+            return bounds.ZERO
+        small = all(max(-x.least, x.most) <= self.moderate for x in inputs)
+        if opaque and inputs and small and result.most > -bounds.INF:
+            return result.within(-self.moderate, self.moderate)
         return result
 
     def _rests_on_size(self, signal: Signal, inputs: list[Bound]) -> bool:
@@ -131,6 +146,15 @@ class Prover:
 
     def _is_numeric_input(self, signal: Signal) -> bool:
         return signal.live and signal.stored and not signal.inputs and signal.dtype != jnp.bool_
+
+
+def _kind(signal: Signal) -> str | None:
+    return signal.operation.kind if signal.operation else None
+
+
+def is_weak(mask_value: float) -> bool:
+    """Whether a mask hides a key only if scores are smaller than moderate."""
+    return -_MARGIN * MODERATE < mask_value <= WEAKEST_MASK
 
 
 def may_be_mask(x: Signal) -> bool:

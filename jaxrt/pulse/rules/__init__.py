@@ -2,4 +2,4 @@
 
 # ruff: noqa: F401, I001 (importing a file registers its rules)
 from jaxrt.pulse.rules import attention, edges, framewise, gather, layout, lengths
-from jaxrt.pulse.rules import loops, recurrence, scatter, slices, windows
+from jaxrt.pulse.rules import loops, recurrence, relative, scatter, slices, windows

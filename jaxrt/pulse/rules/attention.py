@@ -3,20 +3,24 @@
 The model's own mask still runs, so a band that is wider than it need be costs only speed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import jax.numpy as jnp
 
 from jaxrt.graph.axes import product_axes
 from jaxrt.graph.kinds import PLAIN, REDUCTIONS, neutral, reduction_of
 from jaxrt.pulse.build.site import AxisMap, Site, pulse_rule
 from jaxrt.pulse.proofs.band import FARTHEST, Band, largest, pulse_of
-from jaxrt.pulse.proofs.prover import Prover, Trust, may_be_mask
+from jaxrt.pulse.proofs.prover import WEAKEST_MASK, Prover, Trust, is_weak, may_be_mask
 from jaxrt.pulse.proofs.transfers import COPIES
 from jaxrt.pulse.rules.framewise import dropping
+from jaxrt.pulse.rules.relative import wrong_in
 from jaxrt.pulse.signals import bounds
 from jaxrt.pulse.signals.bounds import MODERATE
-from jaxrt.pulse.signals.signal import Clock, Refusal, Signal, Window, Windows, place
+from jaxrt.pulse.signals.signal import Clock, Refusal, Signal, Window, Windows, ancestry, place
 from jaxrt.pulse.signals.step import StepContext, choose
 from jaxrt.pulse.signals.views import fault, masked
 
@@ -69,15 +73,46 @@ def _over_time(site: Site, inputs: Sequence[Signal], axes: AxisMap, reduction: s
     rows = [site.plain(o.signal, axis) for o in operands for axis in o.signal.axes if axis != o.key]
     query = site.join(next(iter(site.rates())), rows)
     keys = min((site.plain(o.signal, o.key) for o in operands), key=lambda clock: clock.ready)
+    prove = partial(_Proof, site, operands=operands, query=query, keys=keys, reduction=reduction)
+    refusals: list[Refusal] = []
     for prover in site.builder.provers:
-        proof = _Proof(site, prover, operands, query, keys, reduction)
+        # A weak mask may also close a window, or hide what a shift wraps round.
+        if refusals and prover.mask_value is None:
+            continue
+        proof = prove(prover)
         if (ready := proof.ready()) is not None:
-            site.builder.trusted.add(prover)
-            return proof.signal(ready)
+            try:
+                result = proof.signal(ready)
+            except Refusal as refusal:
+                refusals.append(refusal)
+            else:
+                site.builder.trusted.add(prover)
+                return result
+    if refusals:
+        raise refusals[-1]
     raise site.refuse(
-        f"it takes a {reduction} over {site.time}, and later frames are not provably masked out of it. Mask "
-        "the scores before the softmax, with jnp.where or by adding -1e4 or less, and build the mask from "
-        "positions (jnp.arange, jnp.tril)."
+        f"it takes a {reduction} over {site.time}, and later frames are not provably masked out of it. "
+        + _way_out(site, inputs, prove)
+    )
+
+
+def _way_out(site: Site, inputs: Sequence[Signal], prove: Callable[[Prover], "_Proof"]) -> str:
+    """Names the `mask_value` that would work, if some number near the scores is one."""
+    builder, beside = site.builder, (x for y in ancestry(inputs) if len(y.clocks) > 1 for x in y.inputs)
+    ranges = [site.proved(x) for x in beside if not x.live and jnp.issubdtype(x.dtype, jnp.floating)]
+    numbers = {-abs(end) for bound in ranges for end in (bound.least, bound.most)}
+    for number in sorted(filter(is_weak, numbers))[:4]:
+        if prove(builder.provers_for(number)[-1]).ready() is not None:
+            return (
+                f"Its mask of {number:g} hides a key only while the scores are small beside that. If they "
+                f"are, pass mask_value={number:g}. Otherwise mask with -jnp.inf."
+            )
+    too_weak = builder.mask_value is not None and builder.mask_value > WEAKEST_MASK
+    return (
+        f"A mask_value above {WEAKEST_MASK:g} leaves weight on the keys that it hides. "
+        * too_weak
+        + "Mask the scores before the softmax, with jnp.where or by adding -1e4 or less, and build the mask "
+        "from positions (jnp.arange, jnp.tril)."
     )
 
 
@@ -111,6 +146,7 @@ class _Proof:
                 f"it attends to all earlier frames along {site.time}, which takes a cache. Pass capacity=, "
                 "the most frames that a stream will have, or confine the mask to a window."
             )
+        self._check_shifts(queries, ahead)
         band = None if start is None else Band(queries, Window(ahead.rate, start, ahead.start))
         whole = Window(0, 0, self.span)
         exposed = [band is None and not self._is_tame(o, queries, ahead) for o in self.operands]
@@ -136,6 +172,27 @@ class _Proof:
         faults = self._faults(result, queries, ahead)
         return result.but(faults=faults) if faults else result
 
+    def _check_shifts(self, queries: Window, ahead: Window) -> None:
+        """Where a relative shift is right at some distances only, each row must hide all others."""
+        everything = Window(ahead.rate, -self.span, ahead.stop)
+        for o in self.scores:
+            if not any(wrong_in(o.signal, o.windows(queries, everything))):
+                continue
+            for row in range(queries.start, queries.stop):
+                own = Window(queries.rate, row, row + 1)
+                for refusal in wrong_in(o.signal, o.windows(own, self._visible(own, ahead))):
+                    raise refusal
+
+    def _visible(self, row: Window, ahead: Window) -> Window:
+        """The keys that one row does not provably hide."""
+        rate, reach = ahead.rate, min(FARTHEST, self.span)
+        spare = largest(lambda k: self._vanishes(row, ahead._replace(start=ahead.start - k)), reach, reach)
+        stop = ahead.start - (spare or 0)
+        start = largest(
+            lambda k: self._vanishes(row, Window(rate, min(-self.span, k - 1), k)), stop - 1, reach
+        )
+        return Window(rate, -self.span if start is None else start, stop)
+
     def _ahead(self, ready: int) -> tuple[Window, Window]:
         """The last pulse of queries that `ready` makes final, and the keys that are not final by then."""
         queries, pulses = pulse_of(self.query.rate, ready)
@@ -160,13 +217,18 @@ class _Proof:
             for b in found
         )
 
+    def _far(self) -> bounds.Bound:
+        """The scores of keys that are far ahead."""
+        (scores,), query, rate = self.operands, self.query, self.keys.rate
+        far = Window(rate, self.span // 2 + rate, self.span + rate)
+        return self.prover.bound(scores.signal, scores.windows(Window(query.rate, 0, query.rate), far))
+
     def _floor(self) -> tuple[float, bool]:
         """What the maximum of each row is at least, and whether that is only assumed."""
         (scores,), query, keys = self.operands, self.query, self.keys
-        far = Window(keys.rate, self.span // 2 + keys.rate, self.span + keys.rate)
-        ceiling = self.prover.bound(
-            scores.signal, scores.windows(Window(query.rate, 0, query.rate), far)
-        ).most
+        if self.prover.mask_value is not None:
+            return -2 * self.prover.moderate, True
+        ceiling = self._far().most
         if query.rate == keys.rate <= _MOST_ROWS and keys.extra >= query.extra:
             for shift in {0, keys.extra - query.extra}:
                 rows = [Window(query.rate, phase, phase + 1) for phase in range(query.rate)]
@@ -193,7 +255,16 @@ class _Proof:
             end = site.builder.extent(
                 (site.operation, "rows"), lambda twin: twin.value(site.output).shape[self.query.axis]
             )
-            faults.append((message, lambda: fault(result, end, lambda x: x < self.floor)))
+            floor, top = self.floor or 0.0, bounds.INF
+            if (weak := self.prover.mask_value) is not None:
+                # A mask that is added, unlike one that is selected, also fails beside a large score.
+                top = -floor if self._far().value is None else top
+                message = (
+                    f"a row of the attention{where} has every key masked, or a score beyond ±{-floor:g}, "
+                    f"beside which mask_value={weak:g} may not hide later frames. Mask with -jnp.inf, and "
+                    "let each frame attend to itself."
+                )
+            faults.append((message, lambda: fault(result, end, lambda x: _is_outside(x, floor, top))))
         if self.prover.trust >= Trust.MASKS:
             for o in self.scores:
                 for x in sorted(
@@ -232,3 +303,7 @@ class _Proof:
                 return False
             pending.extend(taps)
         return True
+
+
+def _is_outside(x: Any, least: float, most: float) -> Any:
+    return x < least if most == bounds.INF else (x < least) | (x > most)

@@ -69,6 +69,11 @@ def _gather(site: Site, x: Known, indices: Known) -> Signal | None:
             x = edge(site, x, axis, 0, int(max(bound.most, 0)) + sizes[axis], at_end=False)
         elif len(x.clocks) == len(indices.clocks) == 1 and axes(1, indices.clock.axis) is not None:
             return _following(site, x, indices, column, indexed[axis], rows[indices.clock.axis])
+        elif len(indices.clocks) > 1:
+            raise site.refuse(
+                f"it picks along {site.time} for each pair of frames, and not by their distance alone. Index "
+                "with `i - j` plus an offset, or clip the indices and look them up in a table of fixed size."
+            )
 
     def frames(shape: tuple[int, ...], array: Any, places: Any) -> Any:
         for column, least in lowest.items():

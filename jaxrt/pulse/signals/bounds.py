@@ -41,10 +41,6 @@ class Bound:
         """The one number that it allows, if there is only one."""
         return self.least if self.least == self.most else None
 
-    @property
-    def moderate(self) -> bool:
-        return self.least >= -MODERATE and self.most <= MODERATE
-
 
 def between(least: float, most: float) -> Bound:
     return Bound(0, least, most, least, most)

@@ -1,6 +1,6 @@
 """Recognises a matrix such as `np.tri(T)`, whose entries depend only on their distance from the diagonal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxrt.pulse.signals.bounds import of_data
 from jaxrt.pulse.signals.signal import Clock, Signal, Windows
 from jaxrt.pulse.signals.step import StepContext
 
-_LONGEST_PERIOD = 16
+_LONGEST_PERIOD = 512
+_LONGEST_CYCLE = 64
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,35 @@ class Diagonals:
         matrix = np.moveaxis(data, [clock.axis for clock in clocks], (0, 1))
         for pulses in range(1, min(_LONGEST_PERIOD, len(matrix) // clocks[0].rate // 4) + 1):
             period, step = (pulses * clock.rate for clock in clocks)
-            if np.array_equal(matrix[period:, step:], matrix[:-period, :-step]):
-                middle = len(matrix) // period // 2
-                rows = matrix[middle * period : (middle + 1) * period]
-                (changes,) = np.nonzero(
-                    (rows[:, 1:] != rows[:, :-1]).swapaxes(0, 1).reshape(rows.shape[1] - 1, -1).any(1)
-                )
-                start, stop = (changes[0], changes[-1] + 2) if len(changes) else (0, 1)
-                return Diagonals(data.shape, clocks, rows[:, start:stop], step, int(start) - middle * step)
+            later, earlier = matrix[period:, step:], matrix[:-period, :-step]
+            # The first row and column rule out most periods at little cost.
+            if later.size and all(np.array_equal(later[i], earlier[i]) for i in (0, np.s_[:, 0], ...)):
+                blocks = [matrix[row : row + period, :step] for row in range(period, len(matrix), period)]
+                if len(blocks[-1]) < period:
+                    blocks[-1] = np.concatenate([blocks[-1], blocks[-2][len(blocks[-1]) :]])
+                band = np.concatenate([*blocks[::-1], matrix[:period]], 1)
+                return Diagonals(data.shape, clocks, band, step, -len(blocks) * step)
         return None
+
+    def continued(self, pulses: int | None) -> "Diagonals | None":
+        """The band of a longer matrix, if both its ends have settled. Only a flat end goes on for ever."""
+        by_distance = self.band.swapaxes(0, 1)
+        is_mask = len(np.unique(self.band)) <= 2
+        count = pulses and (pulses + 2) * self.clocks[1].rate + max(self.clocks[1].extra, 0) + self.step
+        before, after = (
+            _continued(side, count, is_mask)
+            for side in (by_distance[: -self.first][::-1], by_distance[-self.first :])
+        )
+        if before is None or after is None:
+            return None
+        return replace(self, band=np.concatenate([before[::-1], after]).swapaxes(0, 1), first=-len(before))
+
+    def trimmed(self) -> "Diagonals":
+        """Without the entries at its ends that only repeat the one before."""
+        by_distance = self.band.swapaxes(0, 1).reshape(self.band.shape[1], -1)
+        (changes,) = np.nonzero((by_distance[1:] != by_distance[:-1]).any(1))
+        start, stop = (changes[0], changes[-1] + 2) if len(changes) else (0, 1)
+        return replace(self, band=self.band[:, start:stop].copy(), first=self.first + int(start))
 
     def explains(self, data: np.ndarray) -> bool:
         if data.ndim != len(self.shape):
@@ -83,3 +104,30 @@ class Diagonals:
                 low, high = np.clip(np.array(ends) - self.first, 0, width - 1)
                 found.append(of_data(self.band[row % period, low : high + 1]))
         return bounds.hull(*found)
+
+
+def _continued(side: np.ndarray, count: int | None, is_mask: bool) -> np.ndarray | None:
+    """The entries at distances 0, 1, ..., up to `count` if the outer half of them repeats or climbs evenly.
+
+    Steps that lie ever further apart, as buckets do, show in that half. A mask needs to show less.
+    """
+    half = len(side) // 2
+    tail = side[-(max(half // 8, min(half, 16)) if is_mask else half) :]
+    if (tail == tail[-1]).all():
+        return side
+    if count is None:
+        return None
+    rounding = 4 * float(np.finfo(side.dtype).eps) if side.dtype.kind == "f" else 0
+    for cycle in range(1, min(_LONGEST_CYCLE, len(tail) // 4) + 1):
+        rounds = tail[len(tail) % cycle :].astype(float).reshape(-1, cycle, *side.shape[1:])
+        with np.errstate(invalid="ignore"):
+            climb = np.where(rounds[-1] == rounds[0], 0, rounds[-1] - rounds[0]) / (len(rounds) - 1)
+            even = rounds[-1] + np.multiply.outer(np.arange(1 - len(rounds), 1), climb)
+            error = np.where(even == rounds, 0, np.abs(even - rounds))
+            allowed = rounding * np.nan_to_num(np.abs(rounds).max(0), posinf=0) * (climb != 0)
+        if (error <= allowed).all():
+            more = rounds[-1] + np.multiply.outer(np.arange(1, (count - len(side)) // cycle + 2), climb)
+            more = more.reshape(-1, *side.shape[1:])
+            fits = side.dtype.kind == "f" or np.array_equal(more.astype(side.dtype), more)
+            return np.concatenate([side, more.astype(side.dtype)]) if fits else None
+    return None
