@@ -1,14 +1,17 @@
 """A pulsed model as plain data: what the pass gives, the cache and an artifact keep, and a stream reads."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxrt.errors import InputError
-from jaxrt.graph import Graph
+from jaxrt.graph import Graph, evaluate, prune, trace
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -34,6 +37,27 @@ class Timing:
     axis: int
     rate: int
     offset: int = 0
+
+
+class Meaning(NamedTuple):
+    """What a state leaf holds: frames of a signal with this `rate` and `ready`, along `axis`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    rate: int
+    ready: int
+    lineage: str
+    """A digest of the operations and weights that lead to the signal."""
+    axis: int
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def fingerprint(pulse: int, meanings: Sequence[Meaning]) -> str:
+    return digest(pulse, [meaning[:-1] for meaning in meanings])
 
 
 @dataclass(frozen=True)
@@ -62,6 +86,13 @@ class Schedule:
     """So many pulses are taken off `POSITION` when it reaches twice as many, so that it never overflows."""
     optional: tuple[str, ...] = ()
     """The state leaves that a saved state may lack. They then have their initial values."""
+    meanings: tuple[Meaning, ...] = ()
+    """What `fingerprint` is made of, from which that of another capacity follows."""
+
+    @property
+    def tabled(self) -> range:
+        """The lengths that have a row in `Pulsed.endings`."""
+        return range(min(self.regular + 2 * self.pulse, self.limit + 1))
 
     def counters(self, pulses: int) -> dict[str, int]:
         """The values of `POSITION` and `LAPS` after some pulses."""
@@ -102,10 +133,10 @@ class Ending:
 class Step(NamedTuple):
     """One of a stream's programs, which advances it from `n` to `n + pulses` pulses.
 
-    Its `state` has the leaves of `Pulsed.states`. Its `weights` are named as in the model's graph, and
-    include any of the model's own variables that it reads: a stream does not write those.
+    Its `state` has the leaves of `Pulsed.states` and `Pulsed.held`. Its `weights` are named as in the
+    model's graph, and include any of the model's own variables that it reads: a stream does not write those.
 
-    An input with a time axis has `pulses * rate` frames. With `flush`, a last input holds
+    Its inputs are those with a time axis, of `pulses * rate` frames. With `flush`, a last input holds
     `Ending.lengths`, without the laps, and the frames past the end are filler of any value.
 
     An output with a time axis has the frames from `n * rate + offset` up to the new final one, or
@@ -119,6 +150,12 @@ class Step(NamedTuple):
     flush: bool = False
     padded: bool = False
     """It takes a last input, the number of its pulses that are real, and advances only that far."""
+    holds: bool = False
+    """It is `HOLD`."""
+
+
+HOLD = Step(0, holds=True)
+"""Takes the inputs without a time axis, and writes `Pulsed.held`. It has no outputs."""
 
 
 class Table(dict[K, V]):
@@ -143,11 +180,31 @@ class Pulsed:
     pinned: frozenset[str]
     """The weights whose values a proof relies on, such as a mask that is kept as an array."""
     endings: Mapping[int, Ending | str]
-    """For each length below `schedule.regular` and two more pulses: its ending, or why it has none."""
+    """For each length of `schedule.tabled`: its ending, or why it has none."""
     steps: Mapping[Step, Graph] = field(default_factory=dict)
     """The graph of each step that is not `padded`."""
     name: str | None = None
     """Stands for the graph of every step, in any process."""
+    held: Mapping[str, jax.ShapeDtypeStruct] = field(default_factory=dict)
+    """All that the steps need of the inputs without a time axis, such as cross-attention's keys."""
+
+    def whole(self, step: Step) -> Graph:
+        """A step joined to `HOLD`: it takes all of the model's inputs, and its state is `states` alone."""
+        graph, timings = self.steps[step], self.schedule.inputs
+        if None not in timings:
+            return graph
+        hold = self.steps[HOLD]
+
+        def both(weights: Any, state: Any, inputs: list[Any]) -> Any:
+            timeless = [x for x, timing in zip(inputs, timings, strict=False) if not timing]
+            rest = [x for x, timing in zip(inputs, (*timings, True), strict=False) if timing]
+            blank = {name: jnp.zeros(x.shape, x.dtype) for name, x in self.held.items()}
+            held, _ = evaluate(hold, weights, state | blank, timeless)
+            return evaluate(graph, weights, state | held, rest)
+
+        timed, timeless = iter(graph.inputs), iter(hold.inputs)
+        inputs = [*(next(timed if timing else timeless) for timing in timings), *timed]
+        return prune(trace(both, {**hold.weights, **graph.weights}, self.states, inputs))
 
     def ending(self, length: int) -> Ending:
         """How a stream of `length` ends. Raises `InputError` if it cannot end there exactly."""

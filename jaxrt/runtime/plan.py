@@ -111,7 +111,10 @@ class Plan:
         return self._restored(read_state(path), str(path), check_weights)
 
     def compile(self, **sizes: int) -> Self:
-        """Compiles ahead of time for these sizes, and returns the plan. A stream's default is one pulse."""
+        """Compiles ahead of time for these sizes, and returns the plan.
+
+        For a pulsed plan that is every step: no later push, of any length, or flush traces or compiles.
+        """
         self._runner.compile(sizes)
         return self
 

@@ -55,10 +55,15 @@ class PureSteps:
         result: tuple[SessionState, Any] = step(values, SessionState(*fields, state.turns).clone(), arrays)
         return result
 
+    def _entering(self, state: SessionState, arrays: Sequence[Any], sizes: Mapping[str, int]) -> SessionState:
+        """The state as a step on these inputs takes it."""
+        return state
+
     def _jitted(self, sizes: Mapping[str, int]) -> Callable[..., Any]:
         trace, placement = self._trace(sizes), self._engine.placement
 
         def step(weights: Any, state: SessionState, inputs: list[Any]) -> tuple[SessionState, Any]:
+            state = self._entering(state, inputs, sizes)
             leaves = {**state.tensors, **{ADDED + name: leaf for name, leaf in state.states.items()}}
             check_state(leaves, trace.graph.state, "the state")
             with placement.scope():

@@ -34,10 +34,9 @@ class Signature:
 
     def accept(self, inputs: Sequence[Any]) -> tuple[list[Any], Shapes]:
         """The flat inputs, of the right dtypes and safe from later writes, and their shapes."""
-        if len(inputs) != self._count:
-            raise InputError(f"the plan takes {self._count} inputs, {self}, and was given {len(inputs)}.")
         arrays, shapes = [], []
-        for index, array in enumerate(inputs if self._is_flat else self._flatten(inputs)):
+        is_flat = self._is_flat and len(inputs) == self._count
+        for index, array in enumerate(inputs if is_flat else self.flatten(inputs)):
             dtype = self._dtypes[index]
             if type(array) is np.ndarray and array.dtype is dtype:
                 array = array.copy()  # The device may read it after the call has returned.
@@ -74,7 +73,10 @@ class Signature:
     def at(self, sizes: Mapping[str, int]) -> list[jax.ShapeDtypeStruct]:
         return [spec.at(sizes) for spec in self.specs]
 
-    def _flatten(self, inputs: Sequence[Any]) -> list[Any]:
+    def flatten(self, inputs: Sequence[Any]) -> list[Any]:
+        """Whatever stands in the place of each of `specs`."""
+        if len(inputs) != self._count:
+            raise InputError(f"the plan takes {self._count} inputs, {self}, and was given {len(inputs)}.")
         try:
             leaves: list[Any] = self.structure.flatten_up_to(tuple(inputs))
         except (ValueError, TypeError) as error:

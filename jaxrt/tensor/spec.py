@@ -74,6 +74,8 @@ def _parse(text: str) -> Spec:
 
 def conform(value: Any, dtype: Any, place: str) -> Any:
     """`value` as an array of `dtype`, narrowed only as JAX would. NumPy data is always copied."""
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value.copy()
     if isinstance(value, jax.Array):
         if value.dtype == dtype:
             return value

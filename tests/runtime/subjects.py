@@ -44,3 +44,9 @@ def sequence(length, seed=0, batch=1):
 
 def turns(call, xs=XS):
     return np.stack([np.asarray(call(x)) for x in xs])
+
+
+def decode(x, memory):
+    """`[B, T, 3]` attends to a memory `[B, S, 3]`, and keeps a running sum."""
+    keys, values = jnp.tanh(memory * 0.7 + 0.1), jnp.sin(memory) + 1
+    return jnp.cumsum(nnx.softmax(x @ keys.swapaxes(1, 2)) @ values, 1)

@@ -190,7 +190,7 @@ def test_a_real_signal_at_any_time_loses_no_state_that_was_donated(plans, case):
 
     handler = signal.signal(signal.SIGALRM, interrupt)
     try:
-        for delay in np.geomspace(2e-6, 1e-3, 150):
+        for delay in (*np.geomspace(2e-6, 1e-3, 150), 10):  # On a busy machine only the last may finish.
             subject = start(plans[name])
             old = subject._rows.buffers if hasattr(subject, "lanes") else subject._moment.buffers
             try:

@@ -17,7 +17,7 @@ from jaxrt.formats.read import open_checkpoint
 from jaxrt.formats.write import write_checkpoint
 from jaxrt.tensor import RawTensor
 
-VERSION = 2
+VERSION = 3
 _KIND, _MANIFEST = "jaxrt-plan", "plan.json"
 _WEIGHTS, _STATE = "model.safetensors", "state.safetensors"
 
@@ -31,7 +31,11 @@ class Artifact:
     weights: Mapping[str, Any]
     state: Mapping[str, Any]
     version: int = 1
-    """The oldest format that can hold it. Version 2 added named tuples among the inputs."""
+    """The oldest format that can hold it.
+
+    Version 2 added named tuples among the inputs. Version 3 added a stream's laps, and its step for
+    inputs without a time axis.
+    """
 
 
 def is_artifact(path: PathLike) -> bool:

@@ -1,10 +1,11 @@
 """Runs signals: finds which windows a step needs, and what must be kept between steps."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxrt.pulse.emit.timeless import held_signals
 from jaxrt.pulse.signals.buffers import buffer, through_cache, through_history
 from jaxrt.pulse.signals.signal import Leaf, Request, Signal, Window, Windows, ancestry
 from jaxrt.pulse.signals.step import StepContext, compute_afresh
@@ -21,12 +22,13 @@ class _Task:
 class Circuit:
     """The signals that some outputs need, with their state, for a stream of at most `horizon` pulses."""
 
-    def __init__(self, requests: Sequence[Request], horizon: int) -> None:
+    def __init__(self, requests: Sequence[Request], horizon: int, variables: Collection[str]) -> None:
         """`requests` are the outputs, with their windows in a step of one pulse."""
         outputs = [signal for signal, _ in requests]
         faults = [fault for signal in ancestry(outputs) for fault in signal.faults]
         self.faults = [(message, make()) for message, make in dict.fromkeys(faults)]
         self.signals = ancestry([*outputs, *(signal for _, signal in self.faults)])
+        self.held = {x: f"held.{i}" for i, x in enumerate(held_signals(self.signals, outputs, variables))}
         self.histories: dict[Signal, Leaf] = {}
         self.caches: dict[Signal, Leaf] = {}
         # No step reads further back than a flush of a single pulse, so its buffers serve them all.
@@ -39,12 +41,12 @@ class Circuit:
             self.names[leaf] = f"{leaf.kind}.{counts[leaf.kind]}"
             counts[leaf.kind] += 1
 
-    def run(self, step: StepContext, requests: Sequence[Request]) -> list[Any]:
+    def run(self, step: StepContext, requests: Sequence[Request], held: Mapping[Signal, Any]) -> list[Any]:
         """Computes the requested windows, then each fault, and leaves the new state in `step`."""
         faults: list[Request] = [(signal, ()) for _, signal in self.faults]
         if not step.pulses:
-            return [*compute_afresh(step, requests, {}), *[False] * len(faults)]
-        arrays: dict[Request | None, Any] = {None: None}
+            return [*compute_afresh(step, requests, held), *[False] * len(faults)]
+        arrays: dict[Request | None, Any] = {None: None, **{(x, ()): array for x, array in held.items()}}
         for signal, task in self._schedule(requests, step.pulses, flush=step.flush).items():
             made = {
                 windows: signal.compute(step, windows, *(arrays[tap] for tap in taps))
@@ -70,7 +72,7 @@ class Circuit:
         for signal, windows in requests:
             tasks[signal].read[windows] = None
         for signal, task in reversed(tasks.items()):
-            wanted = list(task.read)
+            wanted = [] if signal in self.held else list(task.read)
             if signal.eager:
                 wanted = [(signal.clock.fresh(pulses),)] if flush or not signal.tails else []
             elif signal.stored:

@@ -16,11 +16,15 @@ from jaxrt.pulse.build.walk import build
 from jaxrt.pulse.emit import trial
 from jaxrt.pulse.emit.circuit import Circuit
 from jaxrt.pulse.emit.endings import Endings
-from jaxrt.pulse.emit.fingerprint import fingerprint
+from jaxrt.pulse.emit.fingerprint import meanings
 from jaxrt.pulse.emit.lifetime import lifetime
-from jaxrt.pulse.pulsed import LAPS, POSITION, Ending, Pulsed, Schedule, Step, Table, Timing
+from jaxrt.pulse.pulsed import LAPS, POSITION, Ending, Pulsed, Schedule, Step, Table, Timing, fingerprint
 from jaxrt.pulse.signals.signal import Refusal, Request, Signal, Window, ancestry, waiting
-from jaxrt.pulse.signals.step import StepContext
+from jaxrt.pulse.signals.step import StepContext, compute_afresh
+from jaxrt.tensor.keys import is_key, unwrap_key, wrap_key
+
+_LENGTHS = -1
+"""Among the inputs of a flush, the index of the true lengths."""
 
 
 class Derivation:
@@ -35,12 +39,16 @@ class Derivation:
             for x, value in zip(build(builder), self._model.outputs, strict=True)
         ]
         self._timings = tuple(map(_timing, self._outputs))
-        self._circuit = circuit = Circuit(self._requests(1, None), builder.horizon)
+        self._circuit = circuit = Circuit(self._requests(1, None), builder.horizon, self._model.state)
         life = lifetime(builder, circuit.signals, self._outputs)
         laps = [LAPS] if life.lap else []
         self.states = {
             **{name: np.zeros((), np.int32) for name in (POSITION, *laps)},
             **{name: leaf.initial for leaf, name in circuit.names.items()},
+        }
+        self.held = {
+            name: jax.eval_shape(unwrap_key, jax.ShapeDtypeStruct(x.shape, x.dtype))
+            for x, name in circuit.held.items()
         }
         self.pinned = frozenset().union(*(prover.pinned for prover in builder.trusted))
         self.tried = frozenset[str]()
@@ -60,7 +68,8 @@ class Derivation:
                 for x, leaf in circuit.caches.items()
             ),
             faults=tuple(message for message, _ in circuit.faults),
-            fingerprint=fingerprint(circuit, reference.size),
+            fingerprint=fingerprint(reference.size, leaves := meanings(circuit)),
+            meanings=leaves,
             lap=life.lap,
             optional=(*laps, *(name for leaf, name in circuit.names.items() if leaf.optional)),
         )
@@ -84,7 +93,7 @@ class Derivation:
         pulse, regular = self.schedule.pulse, self.schedule.regular
         firsts = sorted({regular, regular + 1 % pulse, regular + pulse - 1})
         endings = {n: self.endings.at(n) for first in firsts for n in (first, first + pulse)}
-        return Pulsed(self._builder.symbol, self.schedule, self.states, self.pinned, endings)
+        return Pulsed(self._builder.symbol, self.schedule, self.states, self.pinned, endings, held=self.held)
 
     def with_weights(self, weights: Mapping[str, Any]) -> "Derivation":
         """The same steps, for other values of the weights that are not `pinned`. Trials are run again."""
@@ -93,37 +102,53 @@ class Derivation:
         return other
 
     def graph(self, kind: Step) -> Graph:
-        pulses, flush, schedule = kind.pulses, kind.flush, self.schedule
-        names, requests = self._circuit.names, self._requests(pulses, kind.last)
+        inputs = {
+            index: _chunk(x, timing, kind.pulses)
+            for index, (x, timing) in enumerate(zip(self._model.inputs, self.schedule.inputs, strict=True))
+            if kind.holds == (timing is None)
+        }
+        if kind.flush:
+            inputs[_LENGTHS] = jax.ShapeDtypeStruct((len(self._builder.extents),), np.int32)
+
+        def run(weights: Mapping[str, Any], state: Mapping[str, Any], arrays: list[Any]) -> Any:
+            given = dict(zip(inputs, arrays, strict=True))
+            own = {leaf: state[name] for leaf, name in self._circuit.names.items()}
+            laps = state.get(LAPS), self.schedule.lap
+            step = StepContext(state[POSITION], kind.pulses, weights, given, given.get(_LENGTHS), own, *laps)
+            return self._hold(step) if kind.holds else self._advance(step, state, kind.last)
+
+        weights = {**self._model.weights, **self._model.state}
+        return prune(trace(run, weights, self.states | self.held, list(inputs.values())))
+
+    def _hold(self, step: StepContext) -> Any:
+        held = self._circuit.held
+        arrays = compute_afresh(step, [(x, ()) for x in held], {})
+        return {name: _strong(unwrap_key(x)) for name, x in zip(held.values(), arrays, strict=True)}, []
+
+    def _advance(self, step: StepContext, state: Mapping[str, Any], last: int | None) -> Any:
+        circuit, requests = self._circuit, self._requests(step.pulses, last)
         wanted = [request for request in requests if all(window.size for window in request[1])]
-
-        def advance(weights: Mapping[str, Any], state: Mapping[str, Any], inputs: list[Any]) -> Any:
-            own = {leaf: state[name] for leaf, name in names.items()}
-            lengths, laps = inputs[-1] if flush else None, state.get(LAPS)
-            step = StepContext(state[POSITION], pulses, weights, inputs, lengths, own, laps, schedule.lap)
-            results = self._circuit.run(step, wanted)
-            made, faults = dict(zip(wanted, results, strict=False)), results[len(wanted) :]
-            outputs = [
-                jnp.asarray(made[x, ws], x.dtype) if (x, ws) in made else jnp.zeros(x.shape_at(ws), x.dtype)
-                for x, ws in requests
-            ]
-            updates = {names[leaf]: _strong(value) for leaf, value in step.updates.items()}
-            # A flush stays in its lap, as the lengths that it is told do.
-            updates |= (replace(schedule, lap=0) if flush else schedule).advanced(state, np.int32(pulses))
-            return updates, [*outputs, jnp.stack(faults)] if faults else outputs
-
-        inputs = [
-            _chunk(x, timing, pulses)
-            for x, timing in zip(self._model.inputs, self.schedule.inputs, strict=True)
+        held = {
+            x: wrap_key(state[name], x.dtype) if is_key(x) else state[name]
+            for x, name in circuit.held.items()
+        }
+        results = circuit.run(step, wanted, held)
+        made, faults = dict(zip(wanted, results, strict=False)), results[len(wanted) :]
+        outputs = [
+            jnp.asarray(made[x, ws], x.dtype) if (x, ws) in made else jnp.zeros(x.shape_at(ws), x.dtype)
+            for x, ws in requests
         ]
-        if flush:
-            inputs.append(jax.ShapeDtypeStruct((len(self._builder.extents),), np.int32))
-        return prune(trace(advance, {**self._model.weights, **self._model.state}, self.states, inputs))
+        updates = {circuit.names[leaf]: _strong(value) for leaf, value in step.updates.items()}
+        # A flush stays in its lap, as the lengths that it is told do.
+        schedule = replace(self.schedule, lap=0) if step.flush else self.schedule
+        updates |= schedule.advanced(state, np.int32(step.pulses))
+        return updates, [*outputs, jnp.stack(faults)] if faults else outputs
 
     def _agrees(self, whole: Graph, length: int, ending: Ending) -> bool:
         self.tried = self.tried.union(*((*graph.weights, *graph.state) for graph in (whole, self._model)))
-        pulsed = Pulsed(self._builder.symbol, self.schedule, self.states, self.pinned, {}, Table(self.graph))
-        return trial.agrees(pulsed, self._weights, whole, length, ending)
+        symbol, steps = self._builder.symbol, Table(self.graph)
+        pulsed = Pulsed(symbol, self.schedule, self.states, self.pinned, {}, steps, held=self.held)
+        return trial.agrees(replace(pulsed, steps=Table(pulsed.whole)), self._weights, whole, length, ending)
 
     def _requests(self, pulses: int, last: int | None) -> Sequence[Request]:
         def window(timing: Timing) -> Window:

@@ -24,7 +24,7 @@ class StepContext:
     position: Any
     pulses: int
     weights: Mapping[str, Any]
-    inputs: Sequence[Any] = ()
+    inputs: Mapping[int, Any] = field(default_factory=dict)
     lengths: Any = None
     state: Mapping[Leaf, Any] = field(default_factory=dict)
     laps: Any = 0
@@ -83,16 +83,17 @@ def compute_afresh(step: StepContext, requests: Sequence[Request], given: Mappin
     for signal, windows in requests:
         wanted[signal][windows] = None
     for signal in reversed(signals):
-        for windows in wanted[signal]:
+        for windows in () if signal in given else wanted[signal]:
             for x, read in zip(signal.inputs, signal.taps(windows), strict=True):
                 wanted[x][read] = None
     arrays: dict[Request, Any] = {}
     for signal in signals:
         for windows in wanted[signal]:
-            inputs = [arrays[tap] for tap in zip(signal.inputs, signal.taps(windows), strict=True)]
-            arrays[signal, windows] = (
-                given[signal] if signal in given else signal.compute(step, windows, *inputs)
-            )
+            if signal in given:
+                arrays[signal, windows] = given[signal]
+            else:
+                inputs = [arrays[tap] for tap in zip(signal.inputs, signal.taps(windows), strict=True)]
+                arrays[signal, windows] = signal.compute(step, windows, *inputs)
     return [arrays[request] for request in requests]
 
 

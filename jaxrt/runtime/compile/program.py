@@ -17,6 +17,15 @@ from jaxrt.runtime.compile.weights import Weights
 T = TypeVar("T")
 
 
+def entry_of(executable: Any) -> Any:
+    """What to call so that no interrupt can drop the results, given `results += starmap(entry, ...)`.
+
+    Python raises Ctrl-C only between its own instructions. Once an executable has run it has an entry
+    in C++, from which the results reach the list with no such instruction in between.
+    """
+    return getattr(executable, "_call", None) or executable
+
+
 class Program:
     """An executable that serves any weights of the same types. Large state that it writes is donated.
 
@@ -64,9 +73,7 @@ class Runnable:
         if self._is_large or shared & self._donated:
             given, shared = self._prepared(buffers, shared & self._donated), shared & ~self._donated
         results: list[Any] = []
-        # Python raises Ctrl-C only between its own instructions. Once an executable has run it has an
-        # entry in C++, from which the results reach the list with no such instruction to drop them.
-        entry = getattr(self._executable, "_call", None) or self._executable
+        entry = entry_of(self._executable)
         arguments = *self._weights, *given, *(self._placed(inputs) if self._on_mesh else inputs)
         try:
             try:

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 
 from jaxrt.errors import Error
 from jaxrt.runtime.compile.packing import Buffers
+from jaxrt.runtime.memo import Memo
 
 T = TypeVar("T")
 LOST = "The state was lost in a turn that failed or was interrupted: reset() the session, or restore one."
+_COPIES: Memo[Callable[[jax.Array], jax.Array]] = Memo(4096)
 
 Keep = Callable[[Buffers, int], None]
 """Stores the new buffers, and which of them are still `shared` (see `Moment`). It may be called twice."""
@@ -59,7 +61,17 @@ def is_used_up(buffers: Buffers) -> bool:
 
 
 def copied(buffers: Buffers, bits: int) -> Buffers:
-    return tuple(jnp.copy(buffer) if bits >> index & 1 else buffer for index, buffer in enumerate(buffers))
+    return tuple(_copy(buffer) if bits >> index & 1 else buffer for index, buffer in enumerate(buffers))
+
+
+def _copy(buffer: jax.Array) -> jax.Array:
+    shape, dtype, sharding = key = buffer.shape, buffer.dtype, buffer.sharding
+
+    def make() -> Any:
+        struct = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return jax.jit(jnp.copy, out_shardings=sharding).trace(struct).lower().compile()
+
+    return _COPIES.get(key, make)(buffer)
 
 
 def failure(error: BaseException, used_up: bool) -> Error:

@@ -65,8 +65,8 @@ class StoredSignature(Signature):
         super().__init__(inputs)
         self._inputs = tuple(inputs)
 
-    def _flatten(self, inputs: Sequence[Any]) -> list[Any]:
-        return super()._flatten(_recast(tuple(inputs), self._inputs))
+    def flatten(self, inputs: Sequence[Any]) -> list[Any]:
+        return super().flatten(_recast(tuple(inputs), self._inputs))
 
 
 def _recast(given: Any, like: Any) -> Any:

@@ -84,7 +84,9 @@ class _Streams:
         self._pinned, self._weights = {}, weakref.ref(engine.weights)
         for index, entry in enumerate(facts["streams"]):
             modules = {
-                Step(s["pulses"], flush=s["flush"]): Stored(artifact.modules[s["module"]], s)
+                Step(s["pulses"], flush=s["flush"], holds=s.get("holds", False)): Stored(
+                    artifact.modules[s["module"]], s
+                )
                 for s in entry["steps"]
             }
 

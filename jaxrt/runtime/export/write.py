@@ -19,7 +19,7 @@ def to_artifact(runner: Runner, sizes: Mapping[str, Any]) -> Artifact:
     _check(engine := runner.engine)
     signature = engine.model.signature
     signature.check_sizes(dict.fromkeys(sizes, 1))
-    version = 2 if has_named_tuples(signature.structure) else 1
+    version = 3 if isinstance(runner, Streams) else 2 if has_named_tuples(signature.structure) else 1
     modules: dict[str, bytes] = {}
     state = {f"tensors/{name}": leaf for name, leaf in engine.tensors.items()}
 
@@ -50,7 +50,12 @@ def to_artifact(runner: Runner, sizes: Mapping[str, Any]) -> Artifact:
         pulsed, prefix = variant.pulsed, f"states/{len(facts['streams'])}/"
         state.update((prefix + name, leaf) for name, leaf in pulsed.states.items())
         programs = [
-            {"pulses": step.pulses, "flush": step.flush, **keep(*store(pulsed.steps[step]))}
+            {
+                "pulses": step.pulses,
+                "flush": step.flush,
+                "holds": step.holds,
+                **keep(*store(pulsed.steps[step])),
+            }
             for step in stored_steps(pulsed.schedule)
         ]
         facts["streams"].append(

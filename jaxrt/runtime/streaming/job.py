@@ -69,7 +69,7 @@ class Job:
         """A job that starts once the stream is warm is also the job for every later start, up to this."""
         self.is_bare = (
             self.stages == (Stage(Step(self._pulses), 0, self._pulses),)
-            and not (held or rest or schedule.faults or None in schedule.inputs)
+            and not (held or rest or schedule.faults)
             and self._pulses > 0
             and start >= variant.warm
             and (last is None or all(timing.rate * self._pulses <= last for timing in variant.timed))
@@ -84,16 +84,21 @@ class Job:
     def flush(cls, moment: Moment) -> "Job":
         variant, length = moment.stream.variant, received(moment)
         schedule = variant.schedule
-        timeless = len(variant.timed) < len(schedule.outputs)
-        if timeless and not moment.inputs and None in schedule.inputs:
+        if len(variant.timed) < len(schedule.outputs) and not moment.inputs and None in schedule.inputs:
             raise InputError("the stream has never been given its inputs. Push before you flush.")
+        return cls.ending_at(variant, moment.sizes, length)
+
+    @classmethod
+    def ending_at(cls, variant: Variant, sizes: Mapping[str, int], length: int) -> "Job":
+        schedule = variant.schedule
+        timeless, start = len(variant.timed) < len(schedule.outputs), length // schedule.pulse
         try:
             ending = variant.pulsed.ending(length)
         except InputError:
             if length or timeless:
                 raise
             ending = Ending((), (0,) * len(schedule.outputs))  # No frames in, so none out.
-        if lapped := moment.stream.pulses - schedule.counters(moment.stream.pulses)[POSITION]:
+        if lapped := start - schedule.counters(start)[POSITION]:
             ending = replace(ending, lengths=variant.pulsed.ending(length - lapped * schedule.pulse).lengths)
         needed = [
             -((timing.offset - total) // timing.rate)
@@ -101,8 +106,7 @@ class Job:
             if timing and total
         ]
         needed.append(-(-length // schedule.pulse) if timeless else 0)
-        pulses = max(0, max(needed) - moment.stream.pulses)
-        return cls(variant, moment.sizes, moment.stream.pulses, 0, pulses * schedule.pulse, ending=ending)
+        return cls(variant, sizes, start, 0, max(0, max(needed) - start) * schedule.pulse, ending=ending)
 
     def holding(self, held: int) -> "Job":
         """The same job for a stream in which some frames wait."""
@@ -114,24 +118,23 @@ class Job:
         return self._siblings[most]
 
     def frames(self, moment: Moment, chunk: Sequence[Any]) -> Sequence[Any]:
-        """All that the job reads: what was waiting in the stream, and then the chunk, which a flush lacks."""
+        """What was waiting of each input with a time axis, and then the chunk's, which a flush lacks."""
+        fed, waiting = self.variant.fed, moment.inputs
         if self._ending:
-            empty = enumerate(self.variant.frames(0))
-            return [moment.inputs[i] if i in moment.inputs else np.zeros(x.shape, x.dtype) for i, x in empty]
+            empty = self.variant.frames(0)
+            return [waiting[i] if i in waiting else np.zeros(empty[i].shape, empty[i].dtype) for i in fed]
         if any(isinstance(array, jax.core.Tracer) for array in chunk):
             raise InputError("a stream cannot run under jit, vmap or grad. Use plan.step there.")
         return [
-            np.concatenate([moment.inputs[index], array], timing.axis)
-            if timing and index in moment.inputs
-            else array
-            for index, (array, timing) in enumerate(zip(chunk, self.variant.schedule.inputs, strict=True))
+            np.concatenate([waiting[index], array], timing.axis) if index in waiting else array
+            for array, (index, timing) in zip(chunk, fed.items(), strict=True)
         ]
 
     def inputs(self, stage: Stage, frames: Sequence[Any]) -> Sequence[Any]:
         """What the program of one stage takes."""
         inputs = [
-            self._window(array, timing, stage) if timing else array
-            for array, timing in zip(frames, self.variant.schedule.inputs, strict=True)
+            self._window(x, timing, stage)
+            for x, timing in zip(frames, self.variant.fed.values(), strict=True)
         ]
         if self._ending:
             inputs.append(np.array(self._ending.lengths, np.int32))
@@ -152,13 +155,12 @@ class Job:
             for index, timing in enumerate(schedule.outputs)
         ]
 
-    def waiting(self, frames: Sequence[Any]) -> Mapping[int, Any]:
-        """What stays in the stream for its next job."""
-        waiting = {}
-        for index, (array, timing) in enumerate(zip(frames, self.variant.schedule.inputs, strict=True)):
-            if timing is None:
-                waiting[index] = array  # A flush needs it.
-            elif not self._ending and (count := array.shape[timing.axis]) > self._pulses * timing.rate:
+    def waiting(self, moment: Moment, frames: Sequence[Any]) -> Mapping[int, Any]:
+        """What stays in the stream for its next job: the rest of a pulse, and the inputs without time."""
+        fed = self.variant.fed
+        waiting = {index: array for index, array in moment.inputs.items() if index not in fed}
+        for array, (index, timing) in zip(frames, fed.items(), strict=True):
+            if not self._ending and (count := array.shape[timing.axis]) > self._pulses * timing.rate:
                 waiting[index] = np.array(crop(array, timing.axis, self._pulses * timing.rate, count))
         return waiting
 
@@ -206,19 +208,22 @@ class Job:
         pads = schedule.rewinds and not (flush or timeless or schedule.faults)
         room = schedule.limit // schedule.pulse - self._start
         rate = min((timing.rate for timing in variant.timed), default=1)
-        wanted = left if self._last is None else min(left, -(-self._last // rate))
+        skips = self._last is not None and variant.skips
+        wanted = min(left, -(-(self._last or 0) // rate)) if skips else left
+        # Only the last frame alone has steps of its own, so that all steps can be compiled ahead of time.
+        is_one = skips and self._last == 1
         while left:
             # With `last`, the pulses whose outputs are unwanted go first, and skip that work.
-            span = left - wanted if pads and left > wanted and left not in LADDER else left
+            span = left - wanted if pads and left > wanted and not (is_one and left in LADDER) else left
             size = max(size for size in LADDER if size <= span)
             if pads and size < span:
                 size = next((larger for larger in LADDER if span <= larger <= room), size)
             used = min(size, span)
             last = None
-            if size > 1 and left - used >= wanted and self._last is not None:
+            if size > 1 and skips and left - used >= wanted:
                 last = 0
-            elif size > 1 and left == size == used and self._last is not None and self._last < size * rate:
-                last = self._last
+            elif size > 1 and is_one and left == size == used:
+                last = 1
             yield Stage(Step(size, last, flush, pads and size > 1 and not last), self._pulses - left, used)
             left, room = left - used, room - used
 

@@ -1,6 +1,8 @@
 """A stream's step as one pure graph, for `PulsedPlan.step`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,19 +14,35 @@ from jaxrt.graph import trace as trace_graph
 from jaxrt.pulse.pulsed import LAPS, POSITION, Step
 from jaxrt.runtime.capture.model import Trace
 from jaxrt.runtime.capture.tracer import Tracer
-from jaxrt.runtime.pure import ADDED
+from jaxrt.runtime.engine import Engine
+from jaxrt.runtime.pure import ADDED, PureSteps
+from jaxrt.runtime.state import SessionState
 from jaxrt.runtime.streaming.derivatives import watched
 from jaxrt.runtime.streaming.variant import Variants
 
 
-def pure_trace(variants: Variants, sizes: Mapping[str, int]) -> Trace:
+class PureStream(PureSteps):
+    """Takes a state that lacks optional leaves, and keeps its inputs without a time axis up to date."""
+
+    def __init__(self, engine: Engine, variants: Variants) -> None:
+        super().__init__(engine, functools.partial(_trace, variants))
+        self._variants = variants
+
+    def _entering(self, state: SessionState, arrays: Sequence[Any], sizes: Mapping[str, int]) -> SessionState:
+        variant = self._variants(sizes)
+        fresh = {name: variant.pulsed.states[name] for name in variant.schedule.optional}
+        inputs = {index: x if index in variant.fed else arrays[index] for index, x in state.inputs.items()}
+        return replace(state, inputs=inputs, states=fresh | state.states)
+
+
+def _trace(variants: Variants, sizes: Mapping[str, int]) -> Trace:
     variant = variants(sizes)
     pulses, rest = divmod(sizes[variant.symbol], variant.schedule.pulse)
     if rest or not pulses:
         raise InputError(
             f"step takes whole pulses of {variant.schedule.pulse}, not {sizes[variant.symbol]} frames."
         )
-    trace, schedule, model = variant.trace(Step(pulses)), variant.schedule, variant.engine.model
+    trace, schedule, model = variant.trace(Step(pulses), whole=True), variant.schedule, variant.engine.model
 
     def step(weights: Any, state: Any, inputs: Any) -> Any:
         if isinstance(model, Tracer):

@@ -1,6 +1,5 @@
 """Runs a pulsed plan: the state of its streams, and what a push does to it."""
 
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -8,22 +7,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrt.errors import CheckpointError, InputError
+from jaxrt.errors import InputError
 from jaxrt.graph import Graph
-from jaxrt.pulse.pulsed import LAPS, POSITION, Step
+from jaxrt.pulse.pulsed import HOLD, Step
 from jaxrt.runtime.compile.memory import require_room
-from jaxrt.runtime.compile.packing import Buffers
+from jaxrt.runtime.compile.packing import Buffers, nbytes
 from jaxrt.runtime.compile.program import Runnable
-from jaxrt.runtime.compile.relay import ignore, relay
+from jaxrt.runtime.compile.relay import Leg, copied, ignore, relay
 from jaxrt.runtime.engine import PROGRAMS, Engine
-from jaxrt.runtime.leaves import check_state
 from jaxrt.runtime.memo import Memo
 from jaxrt.runtime.moment import ALL, EMPTY, Moment
 from jaxrt.runtime.pure import ADDED, PureSteps
 from jaxrt.runtime.state import FrozenSimpleState, SessionState, counter
+from jaxrt.runtime.streaming.ahead import complete_alone, is_worth_skipping
 from jaxrt.runtime.streaming.job import Job, Progress, received
 from jaxrt.runtime.streaming.pulser import Pulser
-from jaxrt.runtime.streaming.pure import pure_trace
+from jaxrt.runtime.streaming.pure import PureStream
+from jaxrt.runtime.streaming.resume import resumed
+from jaxrt.runtime.streaming.timeless import Timeless, given, holding
 from jaxrt.runtime.streaming.variant import PulsedFor, Variant, Variants
 from jaxrt.tensor import Shapes, format_sizes
 
@@ -39,10 +40,12 @@ class Streams:
         self.engine, self.signature, self.symbol = engine, engine.model.signature, symbol
         self._source = source
         self.variant = Variants(engine, source, symbol)
-        self.step = PureSteps(engine, functools.partial(pure_trace, self.variant))
+        self.step: PureSteps = PureStream(engine, self.variant)
         self._jobs: Memo[Job] = Memo(_JOBS, _holds)
         self._starts: Memo[Moment] = Memo(2)
-        self.example = self.variant(example)
+        self.example = self.first = self.variant(example)
+        timeless = [index for index, timing in enumerate(self.example.schedule.inputs) if not timing]
+        self._timeless = Timeless(self.signature, timeless) if timeless else None
 
     def with_engine(self, engine: Engine) -> "Streams":
         source = self._source
@@ -55,11 +58,21 @@ class Streams:
         return self.variant({**self.example.sizes, **self.signature.check_sizes(sizes)})
 
     def compile(self, sizes: Mapping[str, int]) -> None:
-        defaults = {**self.example.sizes, self.symbol: self.example.schedule.pulse}
-        structs = self.signature.at({**defaults, **self.signature.check_sizes(sizes)})
-        job = self.job(self.start(), tuple(struct.shape for struct in structs), None)
-        for stage in job.stages:
-            job.variant.runnable(stage.step)
+        """New streams then start with these sizes, so that their first push need not change them."""
+        variant = self.variant_for(sizes)
+        if not variant.complete:
+            variant.skips, self._jobs = is_worth_skipping(variant), Memo(_JOBS, _holds)
+        complete_alone(self.start(variant))
+        self.variant.keep(variant)
+        self.first = variant
+
+    def accept(self, moment: Moment, inputs: Sequence[Any]) -> tuple[list[Any], Shapes, Moment]:
+        """See `Timeless.accept`."""
+        return (
+            self._timeless.accept(moment, inputs)
+            if self._timeless
+            else (*self.signature.accept(inputs), moment)
+        )
 
     def graph(self, sizes: Mapping[str, int]) -> Graph:
         variant = self.variant_for(sizes)
@@ -69,18 +82,22 @@ class Streams:
         self, moment: Moment, inputs: Sequence[Any], last: int | None, keep: Callable[[Moment], None]
     ) -> Any:
         """For `keep`, see `Turns.run`."""
-        chunk, shapes = self.signature.accept(inputs)
+        if self._timeless:
+            chunk, shapes, told = self._timeless.accept(moment, inputs)
+        else:
+            (chunk, shapes), told = self.signature.accept(inputs), moment
         job = self.job(moment, shapes, last)
         if job.variant is not moment.stream.variant:
             moment = self.sized(moment, job.variant)
-        if not job.is_bare:
-            return self.run(job, moment, chunk, keep)
+            told = moment._replace(inputs=told.inputs) if self._timeless else moment
+        if told is not moment or not job.is_bare:
+            return self.run(job, told, chunk, keep, holds=told is not moment)
         # One call is whole by itself, and a relay would add a tenth to a small model's frame.
         if not job.bare_run:
             job.bare_run = job.variant.runnable(job.stages[0].step)
 
         def advance(buffers: Buffers, shared: int) -> None:
-            keep(job.after(moment, EMPTY, buffers, shared))
+            keep(job.after(moment, moment.inputs, buffers, shared))
 
         return job.bare_run.call(
             chunk, job.variant.structure.unflatten, moment.buffers, moment.shared, advance
@@ -109,14 +126,21 @@ class Streams:
         return Job(job.variant, job.sizes, start, held, job.length, last)
 
     def run(
-        self, job: Job, moment: Moment, chunk: Sequence[Any], keep: Callable[[Moment], None] = ignore
+        self,
+        job: Job,
+        moment: Moment,
+        chunk: Sequence[Any],
+        keep: Callable[[Moment], None] = ignore,
+        *,
+        holds: bool = False,
     ) -> Any:
-        """Runs a job in a lone stream."""
+        """Runs a job in a lone stream. It `holds` the inputs without a time axis first, if they are new."""
         variant, frames = job.variant, job.frames(moment, chunk)
         runs = [variant.runnable(stage.step) for stage in job.stages]
         check_room(variant, runs)
-        waiting, results = job.waiting(frames), list[Any]()
-        legs = [
+        waiting, results = job.waiting(moment, frames), list[Any]()
+        legs: list[Leg] = [(variant.runnable(HOLD).call, given(moment), ignore)] if holds else []
+        legs += [
             (run.call, job.inputs(stage, frames), results.append)
             for run, stage in zip(runs, job.stages, strict=True)
         ]
@@ -144,48 +168,38 @@ class Streams:
                 f"this stream began with {format_sizes(mine.sizes)}, and the chunk has "
                 f"{format_sizes(variant.sizes)}. Only {self.symbol} may vary within a stream."
             )
-        leaves = moment.packing.unpack(moment.buffers)
-        if mine.sizes != variant.sizes:
-            leaves = {**variant.initial(), **{name: leaves[name] for name in self.engine.tensors}}
-        place = moment.stream._replace(variant=variant)
-        return moment._replace(
-            packing=variant.packing, buffers=variant.packing.pack(leaves), shared=ALL, stream=place
+        leaves, inputs = moment.packing.unpack(moment.buffers), moment.inputs
+        moment = moment._replace(
+            packing=variant.packing, shared=ALL, stream=moment.stream._replace(variant=variant)
         )
+        if mine.sizes == variant.sizes:
+            return moment._replace(buffers=variant.packing.pack(leaves))
+        structs = variant.frames(0)
+        if any(array.shape != structs[index].shape for index, array in inputs.items()):
+            inputs = EMPTY
+        buffers = variant.packing.pack(variant.initial({name: leaves[name] for name in self.engine.tensors}))
+        return holding(moment._replace(buffers=buffers, inputs=inputs))
 
     def start(self, variant: Variant | None = None) -> Moment:
-        chosen = variant or self.example
+        chosen = variant or self.first
 
         def make() -> Moment:
             sizes, packing = dict.fromkeys(self.signature.symbols, -1), chosen.packing
             return Moment(packing, packing.pack(chosen.initial()), ALL, 0, sizes, stream=Progress(chosen))
 
         # Kept, a large start would hold a second, empty cache for as long as the plan lives.
-        is_large = sum(leaf.nbytes for leaf in chosen.pulsed.states.values()) > 1 << 20
-        return make() if is_large else self._starts.get(chosen, make)
+        is_large = sum(map(nbytes, (*chosen.pulsed.states.values(), *chosen.pulsed.held.values()))) > 1 << 20
+        moment = make() if is_large else self._starts.get(chosen, make)
+        if not chosen.complete:
+            return moment
+        # The first push would otherwise have to copy all that it writes.
+        own = sum(1 << index for index, name in enumerate(chosen.packing.buffers) if name.startswith(ADDED))
+        return moment._replace(buffers=jax.block_until_ready(copied(moment.buffers, own)), shared=ALL & ~own)
 
     def resume(self, state: SessionState | FrozenSimpleState, origin: str) -> Moment:
         sizes = {symbol: int(state.resolved_symbols.get(symbol, -1)) for symbol in self.signature.symbols}
         variant = self.variant({s: n if n >= 0 else self.example.sizes.get(s, 0) for s, n in sizes.items()})
-        states = dict(state.states)
-        ended, fingerprint = states.pop("ended", None), states.pop("fingerprint", None)
-        states = {name: variant.pulsed.states[name] for name in variant.schedule.optional} | states
-        leaves = {**state.tensors, **{ADDED + name: leaf for name, leaf in states.items()}}
-        check_state(leaves, variant.packing.leaves, origin)
-        if ended is None or fingerprint is None or int(fingerprint) != variant.fingerprint:
-            raise CheckpointError(
-                f"{origin} is from a stream whose buffers mean something else: its model, pulse or capacity "
-                "differs, or a JAX upgrade changed how the model is traced. Resume it with the plan and "
-                "the versions that made it, or push its frames into a new stream."
-            )
-        pulses = int(states[POSITION]) + int(states.get(LAPS, 0)) * variant.schedule.lap
-        leaves |= {ADDED + name: np.int32(n) for name, n in variant.schedule.counters(pulses).items()}
-        place = Progress(variant, pulses, bool(ended))
-        inputs = {
-            index: np.array(data) if variant.schedule.inputs[index] else self.engine.placement.put(data)
-            for index, data in state.inputs.items()
-        }
-        buffers = variant.packing.pack(leaves)
-        return Moment(variant.packing, buffers, ALL, int(state.turns), sizes, inputs, stream=place)
+        return resumed(variant, state, sizes, origin)
 
     def show(self, moment: Moment) -> SessionState:
         leaves, place = moment.packing.unpack(moment.buffers), moment.stream
@@ -200,11 +214,8 @@ class Streams:
         ).clone()
 
     def _steady(self, shapes: Shapes, last: int | None) -> Job:
-        def make() -> Job:
-            variant = self.variant(sizes := self.signature.solve(shapes))
-            return Job(variant, sizes, variant.warm, 0, sizes[self.symbol], last)
-
-        return self._jobs.get((shapes, last), make)
+        variant = self.variant(sizes := self.signature.solve(shapes))
+        return self._jobs.keep((shapes, last), Job(variant, sizes, variant.warm, 0, sizes[self.symbol], last))
 
 
 def _holds(job: Job) -> dict[Hashable, float]:

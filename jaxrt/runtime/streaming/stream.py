@@ -25,7 +25,7 @@ class Stream(BaseSession):
     def push(self, *chunks: Any, last: int | None = None) -> Any:
         """Takes any number of frames, and returns the output frames that are now final.
 
-        An input without a time axis is passed with every push. With `last`, only that many of the
+        For an input without a time axis, `None` means as before. With `last`, only that many of the
         newest output frames are returned, and the work that only the others need is skipped.
         """
         with self._lock:

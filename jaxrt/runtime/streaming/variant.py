@@ -1,6 +1,5 @@
 """A pulsed model with every size but time fixed, and the steps that it is compiled into."""
 
-import functools
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,6 +20,7 @@ from jaxrt.runtime.compile.packing import Packing
 from jaxrt.runtime.compile.program import Runnable
 from jaxrt.runtime.engine import PROGRAMS, Engine
 from jaxrt.runtime.memo import Memo
+from jaxrt.runtime.moment import EMPTY
 from jaxrt.runtime.pure import ADDED
 
 PulsedFor = Callable[[Engine, Mapping[str, int]], tuple[Pulsed, Any]]
@@ -35,27 +35,43 @@ class Variant:
         self.symbol, self.sizes, self._name = pulsed.symbol, dict(sizes), pulsed.name
         self.schedule = schedule = pulsed.schedule
         self._key = repr((self.symbol, self.sizes, schedule))  # A string keeps its hash.
-        self.fingerprint = np.uint32(zlib.crc32(f"{schedule.pulse} {schedule.fingerprint}".encode()))
-        self._blank = {name for name, x in pulsed.states.items() if is_blank(x)}
-        added = {ADDED + name: engine.placement.struct(leaf) for name, leaf in pulsed.states.items()}
+        self.fingerprint = fingerprint_leaf(schedule.pulse, schedule.fingerprint)
+        self._added = {
+            **pulsed.states,
+            **{name: np.zeros(x.shape, x.dtype) for name, x in pulsed.held.items()},
+        }
+        self._blank = {name for name, x in self._added.items() if is_blank(x)}
+        added = {ADDED + name: engine.placement.struct(leaf) for name, leaf in self._added.items()}
         self.packing = Packing({**engine.structs, **added}, engine.placement)
+        self.fed = {index: timing for index, timing in enumerate(schedule.inputs) if timing}
+        """The inputs that steps take: those with a time axis."""
         self.timed = [timing for timing in schedule.outputs if timing]
         self.warm = max((-(timing.offset // timing.rate) for timing in self.timed), default=0)
         """From this many pulses on, every frame that a step gives is real."""
+        self.skips = True
+        """Whether `last=` has steps of its own, which leave out the work for unwanted frames."""
+        self.complete: dict[tuple[Step, int | None], Runnable] = {}
+        """The programs that were compiled ahead of time, which the plan never drops."""
+        self._empty: Memo[list[Any]] = Memo(1)
 
-    def initial(self) -> dict[str, Any]:
-        """The leaves of an empty stream. Its caches are made anew, so that the plan holds no spare ones."""
+    def initial(self, known: Mapping[str, Any] = EMPTY) -> dict[str, Any]:
+        """The leaves of an empty stream, but for the `known` ones.
+
+        Its caches are made anew, so that the plan holds no spare ones.
+        """
         added = {
             ADDED + name: blank(x, self.engine.placement.whole) if name in self._blank else x
-            for name, x in self.pulsed.states.items()
+            for name, x in self._added.items()
+            if ADDED + name not in known
         }
-        return {**self.engine.tensors, **added}
+        return {**self.engine.tensors, **added, **known}
 
     def runnable(self, step: Step, lanes: int | None = None) -> Runnable:
         engine, key = self.engine, (self._key, step)
-        if known := engine.runnables.find((key, lanes)):
+        if known := self.complete.get((step, lanes)) or engine.runnables.find((key, lanes)):
             return known
-        shardings = [engine.placement.sharding(spec.sharding) for spec in engine.model.signature.specs]
+        specs = enumerate(engine.model.signature.specs)
+        shardings = [engine.placement.sharding(x.sharding) for i, x in specs if step.holds != (i in self.fed)]
 
         def build() -> Blueprint:
             return Blueprint(
@@ -64,10 +80,10 @@ class Variant:
 
         return engine.runnable(key, build, shardings, self.packing, lanes)
 
-    def trace(self, step: Step) -> Trace:
-        """The step's graph, with the leaves of `packing` as its state."""
+    def trace(self, step: Step, *, whole: bool = False) -> Trace:
+        """The step's graph, with the leaves of `packing` as its state; or else that of `Pulsed.whole`."""
         with self.engine.placement.scope():
-            graph = self.pulsed.steps[step._replace(padded=False)]
+            graph = self.pulsed.whole(step) if whole else self.pulsed.steps[step._replace(padded=False)]
         if step.padded:
             graph = _advancing_by_input(graph, self.schedule)
         tensors = {
@@ -78,7 +94,9 @@ class Variant:
             graph,
             weights={name: value for name, value in graph.weights.items() if name not in tensors},
             state={**tensors, **{ADDED + name: value for name, value in graph.state.items()}},
-            updates={ADDED + name: value for name, value in graph.updates.items() if step.pulses},
+            updates={
+                ADDED + name: value for name, value in graph.updates.items() if step.pulses or step.holds
+            },
         )
         return Trace(prune(graph), self.structure)
 
@@ -86,10 +104,11 @@ class Variant:
         """The inputs for a chunk of `length`."""
         return self.engine.model.signature.at({**self.sizes, self.symbol: length})
 
-    @functools.cached_property
+    @property
     def nothing(self) -> list[Any]:
         """For each output with a time axis, an array without frames."""
-        return kept(("nothing", self._name), self._nothing) if self._name else self._nothing()
+        name, make = self._name, self._nothing
+        return self._empty.get(None, lambda: kept(("nothing", name), make) if name else make())
 
     def _nothing(self) -> list[Any]:
         outputs = self.trace(Step(1)).graph.outputs
@@ -106,6 +125,11 @@ class Variants:
         self._engine, self._source = engine, source
         self._others = [other for other in engine.model.signature.symbols if other != symbol]
         self._made: Memo[Variant] = Memo(PROGRAMS)
+        self._kept: dict[tuple[int, ...], Variant] = {}
+
+    def keep(self, variant: Variant) -> None:
+        """Never drops this one."""
+        self._kept[tuple(variant.sizes.values())] = variant
 
     def __call__(self, sizes: Mapping[str, int]) -> Variant:
         others = {symbol: sizes[symbol] for symbol in self._others}
@@ -116,7 +140,12 @@ class Variants:
             except MemoryError as error:
                 raise OutOfMemoryError(f"the stream's state does not fit ({error})") from None
 
-        return self._made.get(tuple(others.values()), make)
+        key = tuple(others.values())
+        return self._kept.get(key) or self._made.get(key, make)
+
+
+def fingerprint_leaf(pulse: int, fingerprint: str) -> np.uint32:
+    return np.uint32(zlib.crc32(f"{pulse} {fingerprint}".encode()))
 
 
 def _advancing_by_input(graph: Graph, schedule: Schedule) -> Graph:

@@ -47,13 +47,8 @@ def test_a_causal_convolution_keeps_its_history_and_masks_nothing():
         "delay.1": (2, 4, 4),
         "delay.2": (2, 8, 4),
     }
-    assert set(kinds(stream.steps[Step(1)])) == {
-        "concatenate",
-        "slice",
-        "conv_general_dilated",
-        "add",
-        "tanh",
-    }
+    on_frames = {op.kind for op in stream.steps[Step(1)].operations if op.outputs[0].ndim}
+    assert on_frames == {"concatenate", "slice", "conv_general_dilated", "add", "tanh"}
 
 
 def test_a_cache_is_written_in_place_and_holds_each_key_once():
