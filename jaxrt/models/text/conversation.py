@@ -147,7 +147,7 @@ def begin_reply(generator: Speaker, transcript: Transcript, sampling: Sampling) 
     if len(tokens) > generator.capacity:
         raise InputError(
             f"the text so far has {len(tokens)} tokens, and the capacity is {generator.capacity}. "
-            "Shorten it, or start again with a larger capacity."
+            "Shorten it, or save the conversation and resume it with a larger capacity."
         )
     if generator.vocabulary and max(tokens) >= generator.vocabulary:
         raise InputError(

@@ -74,10 +74,10 @@ class Generator:
         from jaxrt.models.text import stored
 
         saved, state = stored.read(Path(path))
-        if saved.capacity != self.capacity:
+        if len(saved.read) > self.capacity:
             raise InputError(
-                f"{path} was saved with a capacity of {saved.capacity} tokens, not {self.capacity}. "
-                "Resume it with the same."
+                f"{path} has read {len(saved.read)} tokens, and the capacity is {self.capacity}. "
+                f"Resume it with the capacity that it was saved with, {saved.capacity}, or a larger one."
             )
         stream = cast(Stream, self.pulsed.restore(state))
         if stream.frames != len(saved.read):

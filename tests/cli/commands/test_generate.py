@@ -29,6 +29,16 @@ def test_a_saved_chat_resumes_with_its_own_capacity(cli, folder, reply, tmp_path
     assert start.strip() + rest == reply("hi", system="be") + "\n"
 
 
+def test_a_saved_chat_resumes_with_any_capacity_that_holds_it(cli, folder, reply, tmp_path):
+    first = ["hi", "--system", "be", "--capacity", 32, "--save-state", tmp_path]
+    start = cli("generate", folder, *first, *DRAWN, "--max-tokens", 3)[1]
+    again = ["generate", folder, "--resume", tmp_path, *DRAWN, "--max-tokens", 5, "--capacity"]
+    assert start.strip() + cli(*again, 40)[1] == reply("hi", system="be") + "\n"
+    status, _, error = cli(*again, 8)
+    assert status
+    assert "the capacity is 8" in " ".join(error.split())
+
+
 def test_what_may_begin_a_stop_is_printed_only_if_the_reply_cannot_go_on(cli, folder, reply, tmp_path):
     whole = reply("hi")
     options = ["--stop", whole[2:6], *DRAWN, "--max-tokens", 4]
