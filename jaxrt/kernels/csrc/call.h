@@ -36,7 +36,9 @@ template <> inline constexpr XLA_FFI_DataType kDtype<uint8_t> = XLA_FFI_DataType
 template <> inline constexpr XLA_FFI_DataType kDtype<int32_t> = XLA_FFI_DataType_S32;
 template <> inline constexpr XLA_FFI_DataType kDtype<uint32_t> = XLA_FFI_DataType_U32;
 template <> inline constexpr XLA_FFI_DataType kDtype<int64_t> = XLA_FFI_DataType_S64;
+template <> inline constexpr XLA_FFI_DataType kDtype<uint64_t> = XLA_FFI_DataType_U64;
 template <> inline constexpr XLA_FFI_DataType kDtype<float> = XLA_FFI_DataType_F32;
+template <> inline constexpr XLA_FFI_DataType kDtype<double> = XLA_FFI_DataType_F64;
 template <> inline constexpr XLA_FFI_DataType kDtype<BFloat16> = XLA_FFI_DataType_BF16;
 template <> inline constexpr XLA_FFI_DataType kDtype<Float16> = XLA_FFI_DataType_F16;
 

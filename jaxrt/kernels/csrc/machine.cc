@@ -2,35 +2,37 @@
 //
 // Under `jax.vmap` the buffers gain leading axes, and each lane runs the program on its own share. An
 // input that has just one share serves all lanes.
+#include <type_traits>
+
 #include "machine/program.h"
 #include "stateful.h"
 
 using namespace jaxrt;
-using machine::Program;
+using machine::Program, machine::Whole, machine::Word;
 
 namespace {
 
 // A buffer of the call: the share of lane `i` starts at `data + i * stride`.
 struct Shares {
-  float* data;
+  Word* data;
   int64_t stride;
 };
 
 Shares shares(const Buffer& buffer, int64_t size, int64_t lanes, bool is_input) {
-  require(buffer.holds<float>() || buffer.holds<int32_t>() || buffer.holds<uint32_t>(),
-          "a buffer does not hold 32-bit words");
+  require(buffer.holds<Word>() || buffer.holds<Whole>() || buffer.holds<std::make_unsigned_t<Whole>>(),
+          "a buffer does not hold the machine's words");
   const bool common = is_input && buffer.size() == size;
   require(common || buffer.size() == size * lanes, "a buffer has the wrong size");
-  return {static_cast<float*>(buffer.bytes()), common ? 0 : size};
+  return {static_cast<Word*>(buffer.bytes()), common ? 0 : size};
 }
 
 void run_lane(const Program& program, const Shares* buffers, int64_t lane) {
   static thread_local Scratch arena, addresses;
-  float** bases = addresses.get<float*>(program.buffers.size());
+  Word** bases = addresses.get<Word*>(program.buffers.size());
   const int64_t count = program.inputs + program.outputs;
   for (int64_t i = 0; i < count; ++i) bases[i] = buffers[i].data + lane * buffers[i].stride;
-  bases[count] = reinterpret_cast<float*>(const_cast<int32_t*>(program.constants.data()));
-  bases[count + 1] = arena.get<float>(program.arena);
+  bases[count] = reinterpret_cast<Word*>(const_cast<Whole*>(program.constants.data()));
+  bases[count + 1] = arena.get<Word>(program.arena);
   machine::run(program.steps.data(), program.steps.data() + program.steps.size(), bases);
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from jaxrt.kernels.machine.views import Buffer
 
 ALIGNMENT = 16
-"""Words in a cache line, and in the widest vector."""
+"""Words of 32 bits in a cache line, and in the widest vector."""
 
 
 def aligned(size: int) -> int:

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from jaxrt.kernels.loader import call
 from jaxrt.kernels.machine.arena import ALIGNMENT, aligned, allocate
 from jaxrt.kernels.machine.views import Buffer, View
-
-FAMILY = "machine"
+from jaxrt.kernels.machine.words import NARROW, Words
 
 
 class Instruction(NamedTuple):
@@ -31,16 +30,20 @@ class Instruction(NamedTuple):
 class Bytecode:
     """Instructions in the form that the kernel takes. It checks them when XLA loads the call."""
 
+    family: str
     opcodes: str
     code: NDArray[np.int32]
-    constants: NDArray[np.int32]
+    constants: NDArray[Any]
     inputs: NDArray[np.int32]
     outputs: NDArray[np.int32]
     arena: int
 
     def run(self, results: Sequence[jax.ShapeDtypeStruct], *arguments: Any) -> list[jax.Array]:
-        """Calls the kernel, on arrays of 32-bit dtypes. Under `jax.vmap` it runs once for each lane."""
-        return list(call(FAMILY, "run", list(results), *arguments, vmap_method="expand_dims", **vars(self)))
+        """Calls the kernel, on arrays of its words. Under `jax.vmap` it runs once for each lane."""
+        attributes = {name: value for name, value in vars(self).items() if name != "family"}
+        return list(
+            call(self.family, "run", list(results), *arguments, vmap_method="expand_dims", **attributes)
+        )
 
 
 def assemble(
@@ -48,6 +51,7 @@ def assemble(
     inputs: Sequence[Buffer],
     outputs: Sequence[Buffer],
     parts: Mapping[Buffer, tuple[Buffer, int]],
+    words: Words = NARROW,
 ) -> Bytecode:
     """`parts` places buffers inside inputs, each at an offset. What has no other place is in the arena."""
     outer = [*inputs, *outputs]
@@ -61,7 +65,7 @@ def assemble(
             places[buffer] = len(outer), end
             tables.append(np.resize(buffer.words, aligned(buffer.size)))
             end += tables[-1].size
-    constants = np.concatenate([*tables, np.zeros(ALIGNMENT, np.int32)])
+    constants = np.concatenate([*tables, np.zeros(ALIGNMENT, words.whole)])
 
     steps = [([view.buffer.root for view in step.operands], step.body) for step in instructions]
     offsets, arena = allocate(steps, placed=places)
@@ -85,6 +89,7 @@ def assemble(
             code += number, offset + view.offset, *view.strides
 
     return Bytecode(
+        family=words.family,
         opcodes=" ".join(opcodes),
         code=np.array(code, np.int32),
         constants=constants,

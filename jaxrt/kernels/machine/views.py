@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Buffer:
-    """A run of 32-bit words, compared by identity.
+    """A run of words, compared by identity.
 
     A constant has its `words`. A window has the `parent` in which a `seek` instruction places it.
     """
 
     size: int
-    words: NDArray[np.int32] | None = None
+    words: NDArray[Any] | None = None
     parent: "Buffer | None" = None
 
     @property

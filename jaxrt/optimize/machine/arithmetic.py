@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxrt.graph import Operation
 from jaxrt.optimize.machine.emitter import Emitter
-from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule
+from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule, wrapped
 from jaxrt.optimize.machine.tensors import Chosen, Operand, pieces
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "eq", "ne")
@@ -44,6 +44,7 @@ def _has_opcode(operation: Operation) -> bool:
     if opcode is None or len(dtypes) > 1 or out.dtype not in (*dtypes, np.dtype(bool)):
         return False
     slow = operation.kind in _SERIAL or opcode in ("integers.div", "integers.rem")
+    slow |= operation.kind in ("erf", "erfc") and out.dtype == np.float64
     return fits([out], _MOST_SERIAL) if slow else fits([out])
 
 
@@ -135,4 +136,10 @@ def _convert(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
         return emitter.map(OPCODES[before.kind]["ne"], x, emitter.constant(0, before))
     if after.kind == "f":
         return emitter.map("integers.to_float", x)
-    return emitter.map("floats.to_int", x) if before.kind == "f" else x
+    if before.kind != "f":
+        return wrapped(emitter, x, after)
+    x = emitter.map("floats.to_int", x)
+    if after == emitter.words.whole:
+        return x
+    least, most = (emitter.constant(limit, after) for limit in (np.iinfo(after).min, np.iinfo(after).max))
+    return emitter.map("integers.min", emitter.map("integers.max", x, least), most)

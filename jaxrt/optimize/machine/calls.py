@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxrt.graph import Operation, Value, splice
-from jaxrt.kernels.machine import Buffer, Bytecode, View, assemble
+from jaxrt.kernels.machine import Buffer, Bytecode, View, Words, assemble
 from jaxrt.optimize.machine.emitter import Emitter, fresh
 from jaxrt.optimize.machine.rules import MOST_COPIED, lower
 from jaxrt.optimize.machine.tensors import Operand
@@ -16,12 +15,16 @@ from jaxrt.optimize.rewriter import Rewriter
 
 
 def compile_region(
-    editor: Rewriter, region: Sequence[Operation], wanted: Sequence[Value], packable: Mapping[Value, str]
+    editor: Rewriter,
+    words: Words,
+    region: Sequence[Operation],
+    wanted: Sequence[Value],
+    packable: Mapping[Value, str],
 ) -> list[Operation]:
     """What stands for a region. Others read the `wanted` results. `packable` names the weights to pack."""
     # The kernel counts lanes by its first output.
     wanted = sorted(wanted, key=lambda value: not value.size)
-    emitter = Emitter()
+    emitter = Emitter(words)
     tensors = {
         x: emitter.weight(packable[x], x.shape) if x in packable else fresh(x.shape) for x in _given(region)
     }
@@ -32,8 +35,10 @@ def compile_region(
     if pack := pack_weights(editor, emitter):
         arguments[pack[0]] = whole = Buffer(pack[0].size)
         parts = {part: (whole, offset) for part, offset in pack[1].items()}
-    program = assemble(emitter.instructions, list(arguments.values()), outputs, parts)
-    operations, results = splice(lambda *x: _run(program, x, wanted), *arguments, origin=region[0].origin)
+    program = assemble(emitter.instructions, list(arguments.values()), outputs, parts, words)
+    operations, results = splice(
+        lambda *x: _run(program, words, x, wanted), *arguments, origin=region[0].origin
+    )
     for old, new in zip(wanted, results, strict=True):
         editor.alias(old, new)
     return operations
@@ -59,8 +64,14 @@ def _place(emitter: Emitter, results: Sequence[Operand]) -> list[Buffer]:
     return outputs
 
 
-def _run(program: Bytecode, arguments: Sequence[Any], wanted: Sequence[Value]) -> list[jax.Array]:
-    """Booleans cross the call as integers."""
-    structs = [jax.ShapeDtypeStruct(x.shape, np.int32 if x.dtype == bool else x.dtype) for x in wanted]
-    results = program.run(structs, *(x.astype(np.int32) if x.dtype == bool else x for x in arguments))
-    return [x != 0 if value.dtype == bool else x for x, value in zip(results, wanted, strict=True)]
+def _run(
+    program: Bytecode, words: Words, arguments: Sequence[Any], wanted: Sequence[Value]
+) -> list[jax.Array]:
+    """What is narrower than a word, such as a boolean, crosses the call as a whole one."""
+    structs = [jax.ShapeDtypeStruct(x.shape, words.widened(x.dtype)) for x in wanted]
+    results = program.run(structs, *(_as(x, words.widened(x.dtype)) for x in arguments))
+    return [_as(x, value.dtype) for x, value in zip(results, wanted, strict=True)]
+
+
+def _as(x: jax.Array, dtype: Any) -> jax.Array:
+    return x if x.dtype == dtype else x.astype(dtype)

@@ -4,30 +4,37 @@ import numpy as np
 
 from jaxrt.graph import Operation, body, prune
 from jaxrt.graph.compat import scan_parts
+from jaxrt.graph.kinds import PRODUCTS
 from jaxrt.kernels.machine import View
 from jaxrt.optimize.machine.emitter import Emitter, fresh
-from jaxrt.optimize.machine.rules import MOST_ELEMENTS, fits, is_supported, lower_graph, rule
+from jaxrt.optimize.machine.rules import MOST_ELEMENTS, fits, lower_graph, rule
 from jaxrt.optimize.machine.tensors import Operand
 
 _MOST_STACKED = 1 << 22
 """Stacked outputs may lie in the arena, which a thread keeps."""
 
-_TINY_STEP, _MOST_TINY_ROUNDS = 512, 512
-"""XLA compiles a loop over so few bytes into one function, whose rounds are quicker than the machine's."""
+_TINY_ROUND = 1024
+"""XLA compiles a loop whose round moves fewer bytes into one function, which is quicker than the machine."""
+_MOST_TINY_ROUNDS = 512
+"""Up to here, that gains less than it costs to part the machine's other work in two."""
+
+
+def is_tiny_loop(operation: Operation, work: int = 0) -> bool:
+    """Whether XLA would run a loop faster, and its rounds hold more than `work` operations in all."""
+    if operation.kind != "scan":
+        return False
+    step = prune(body(operation.params["jaxpr"]))
+    # XLA fuses all but the products.
+    operands = (x for op in step.operations if op.kind in PRODUCTS for x in (*op.inputs, *op.outputs))
+    moved = sum(x.nbytes for x in (*step.inputs, *step.outputs, *operands))
+    return moved < _TINY_ROUND and bool(operation.params["length"] * len(step.operations) > work)
 
 
 def _is_small(operation: Operation) -> bool:
-    step = prune(body(operation.params["jaxpr"]))
+    step, length = prune(body(operation.params["jaxpr"])), operation.params["length"]
     # Each round copies the carry and its outputs, where XLA can update a large carry in place.
     small = fits(step.outputs, MOST_ELEMENTS) and fits(operation.outputs, _MOST_STACKED)
-    tiny = sum(value.nbytes for value in (*step.inputs, *step.outputs)) <= _TINY_STEP
-    length = operation.params["length"]
-    return (
-        small
-        and length > 0
-        and not (tiny and length > _MOST_TINY_ROUNDS)
-        and all(map(is_supported, step.operations))
-    )
+    return small and length > 0 and not (length > _MOST_TINY_ROUNDS and is_tiny_loop(operation))
 
 
 @rule("scan", accepts=_is_small, gain=32)
@@ -59,13 +66,11 @@ def _assign(emitter: Emitter, carries: list[View], values: list[View]) -> None:
         emitter.write(carry, value)
 
 
-def _has_small_branches(operation: Operation) -> bool:
-    branches = (prune(body(branch)) for branch in operation.params["branches"])
-    small = fits(operation.outputs, MOST_ELEMENTS) and operation.params.get("branches_platforms") is None
-    return small and all(is_supported(inner) for branch in branches for inner in branch.operations)
+def _has_small_results(operation: Operation) -> bool:
+    return fits(operation.outputs, MOST_ELEMENTS) and operation.params.get("branches_platforms") is None
 
 
-@rule("cond", accepts=_has_small_branches, gain=16)
+@rule("cond", accepts=_has_small_results, gain=16)
 def _cond(emitter: Emitter, operation: Operation, index: Operand, *inputs: Operand) -> list[Operand]:
     branches = operation.params["branches"]
     last = emitter.constant(len(branches) - 1, np.int32)

@@ -6,20 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxrt.kernels.machine import Buffer, Instruction, View
+from jaxrt.kernels.machine import Buffer, Instruction, View, Words
 from jaxrt.optimize.machine.axes import Axis, merged, take_longest, tiles
 from jaxrt.optimize.machine.tensors import Chosen, Joined, Operand, Reshaped, join
 
 _NARROWEST_COPY = 4
 """Rows shorter than this are quicker to copy word by word."""
-
-
-def to_words(data: Any, dtype: Any = None) -> NDArray[np.int32]:
-    """The elements of an array as the machine holds them."""
-    array = np.asarray(data, dtype).ravel()
-    return array.astype(np.int32) if array.dtype == bool else array.view(np.int32)
 
 
 def fresh(shape: Sequence[int], order: Sequence[int] | None = None) -> View:
@@ -34,14 +27,15 @@ class Emitter:
     Each of those is a weight, by its name, or a row-major copy of a view of another one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, words: Words) -> None:
+        self.words = words
         self.instructions: list[Instruction] = []
         self.weights: dict[Buffer, str | View] = {}
         self._constants: dict[bytes, Buffer] = {}
         self._copies: dict[object, View] = {}
 
     def constant(self, data: Any, dtype: Any = None) -> View:
-        words = to_words(data, dtype)
+        words = self.words.of(np.asarray(data, dtype))
         return View.over(
             self._constants.setdefault(words.tobytes(), Buffer(words.size, words)), np.shape(data)
         )

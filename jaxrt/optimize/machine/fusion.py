@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrt import kernels
 from jaxrt.graph import Graph, Operation, Value
 from jaxrt.graph.kinds import PRODUCTS
-from jaxrt.kernels.machine import FAMILY
+from jaxrt.kernels.machine import NARROW, WIDE, Words
 from jaxrt.optimize.contract import Target
 from jaxrt.optimize.machine import arithmetic, control, indexing, layout, products, reductions  # noqa: F401 (rules)
 from jaxrt.optimize.machine.calls import compile_region
@@ -25,43 +26,54 @@ _MOST_POOL_WEIGHTS = 1 << 20
 _MOST_WIDENED = 1 << 14
 """A narrow weight with more elements is better read as it is, by the kernel for products."""
 
+_LEAST_LOOP_WORK = 256
+"""Operations. On fewer, a loop is as quick in the machine, which leaves XLA nothing to compile."""
+
 _HEAVY = (*PRODUCTS, "scan", "filled", "reduce_window_sum", "reduce_window_max")
 
 
 def is_fusable(operation: Operation, target: Target) -> bool:
-    return _is_on(target) and is_supported(operation)
+    return any(is_supported(operation, words) for words in _machines(target))
 
 
 def is_small(graph: Graph, target: Target) -> bool:
     """Whether `fuse` will take all of a graph's heavy work, so that other kernels would only split it up."""
-    if not _is_on(target) or target.weight_dtype or target.compute_dtype:
+    if not (machines := _machines(target)) or target.weight_dtype or target.compute_dtype:
         return False
     weights = graph.weights.values()
     if any(_is_narrow(weight) and weight.size > _MOST_WIDENED for weight in weights):
         return False
     most = _MOST_POOL_WEIGHTS if target.lanes else _MOST_WEIGHTS
     light = sum(weight.nbytes for weight in weights) <= most
-    return light and all(is_supported(op) for op in graph.operations if op.kind in _HEAVY)
+    heavy = (operation for operation in graph.operations if operation.kind in _HEAVY)
+    return light and all(any(is_supported(operation, words) for words in machines) for operation in heavy)
 
 
 def fuse(editor: Rewriter) -> None:
     """Puts the small operations in native calls, and packs their weights."""
-    if not _is_on(editor.target):
+    if not (machines := _machines(editor.target)) or _is_tiny_loops(editor):
         return
     packable, operations = _packable(editor.graph), list[Operation]()
-    for region in partition(editor):
+    for region in partition(editor, machines):
         inside = set(region.operations)
         made = (value for operation in region.operations for value in operation.outputs)
         wanted = [x for x in made if editor.is_result(x) or not inside.issuperset(editor.readers(x))]
-        if region.native and any(value.size for value in wanted):
-            operations += compile_region(editor, region.operations, wanted, packable)
+        if region.words and any(value.size for value in wanted):
+            operations += compile_region(editor, region.words, region.operations, wanted, packable)
         else:
             operations += region.operations
     editor.graph = replace(editor.graph, operations=tuple(operations))
 
 
-def _is_on(target: Target) -> bool:
-    return target.native and kernels.available(FAMILY)
+def _is_tiny_loops(editor: Rewriter) -> bool:
+    """Whether all of the heavy work is loops that XLA runs faster, as in a cascade of biquads."""
+    heavy = editor.find(*_HEAVY)
+    return bool(heavy) and all(control.is_tiny_loop(operation, _LEAST_LOOP_WORK) for operation in heavy)
+
+
+def _machines(target: Target) -> list[Words]:
+    usable = (words for words in (NARROW, WIDE) if jax.dtypes.canonicalize_dtype(words.real) == words.real)
+    return [words for words in usable if target.native and kernels.available(words.family)]
 
 
 def _packable(graph: Graph) -> dict[Value, str]:

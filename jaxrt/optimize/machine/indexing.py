@@ -12,12 +12,12 @@ from jaxrt.optimize.machine.emitter import Emitter, fresh
 from jaxrt.optimize.machine.rules import MOST_ELEMENTS, fits, rule
 from jaxrt.optimize.machine.tensors import Operand, reshape
 
-_MOST_LOOKUPS = 256
+_MOST_LOOKUPS = 1024
 
 
 def _is_small(operation: Operation, indices: Sequence[Value]) -> bool:
     # An update copies its whole operand, where XLA can write into a large one in place.
-    return all(index.dtype == np.int32 for index in indices) and fits(operation.outputs, MOST_ELEMENTS)
+    return all(index.dtype.kind == "i" for index in indices) and fits(operation.outputs, MOST_ELEMENTS)
 
 
 def _part(emitter: Emitter, x: View, starts: Sequence[Operand], shape: Sequence[int]) -> View:

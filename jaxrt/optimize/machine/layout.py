@@ -20,7 +20,11 @@ def _at_most(elements: int) -> Callable[[Operation], bool]:
 _copyable, _shufflable = _at_most(MOST_COPIED), _at_most(4 * MOST_ELEMENTS)
 
 
-@rule("copy", "stop_gradient", "name", "bitcast_convert_type", accepts=_copyable)
+def _keeps_its_bits(operation: Operation) -> bool:
+    return _copyable(operation) and operation.inputs[0].shape == operation.outputs[0].shape
+
+
+@rule("copy", "stop_gradient", "name", "bitcast_convert_type", accepts=_keeps_its_bits)
 def _same(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return x
 

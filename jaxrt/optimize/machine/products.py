@@ -20,7 +20,7 @@ _MOST_BATCHES = 256
 
 def _is_small(operation: Operation, depth: int) -> bool:
     (out,) = operation.outputs
-    floats = all(value.dtype == np.float32 for value in (*operation.inputs, out))
+    floats = all(value.dtype.kind == "f" for value in (*operation.inputs, out))
     small = fits(operation.inputs, MOST_COPIED) and fits([out], 4 * MOST_ELEMENTS)
     return floats and small and out.size * depth <= MOST_MULTIPLIES
 

@@ -1,8 +1,10 @@
 """Decides which operations go to the machine, and groups them into as few calls as it can."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxrt.graph import Matcher, Operation, Value
+from jaxrt.graph import Graph, Matcher, Operation, Value
+from jaxrt.kernels.machine import Words
 from jaxrt.optimize.machine.rules import RULES, is_supported
 
 _LEAST_GAIN = 32
@@ -12,19 +14,32 @@ _LEAST_GAIN = 32
 @dataclass(frozen=True)
 class Region:
     operations: tuple[Operation, ...]
-    native: bool
+    words: Words | None
+    """The machine that runs them, or `None` for XLA."""
 
 
-def partition(matcher: Matcher) -> list[Region]:
+def partition(matcher: Matcher, machines: Sequence[Words]) -> list[Region]:
     """Every operation in one region, and the regions in an order that can be run."""
     operations = matcher.graph.operations
-    if len(native := set(filter(is_supported, operations))) == len(operations):
-        return [Region(operations, any(RULES[operation.kind].gain for operation in native))]
-    native = _worthwhile(matcher, _stages(matcher, native))
+    for words in machines:
+        if all(is_supported(operation, words) for operation in operations):
+            return [Region(operations, words if any(RULES[op.kind].gain for op in operations) else None)]
+    regions = [Region(operations, None)]
+    for words in machines:
+        regions = [part for region in regions for part in _split(region, words)]
+    return regions
+
+
+def _split(region: Region, words: Words) -> list[Region]:
+    """Takes from XLA's region what a machine does better."""
+    if region.words:
+        return [region]
+    matcher = Matcher(Graph.of((), region.operations, ()))
+    supported = {operation for operation in region.operations if is_supported(operation, words)}
     stages: dict[int, list[Operation]] = {}
-    for operation, stage in _stages(matcher, native).items():
+    for operation, stage in _stages(matcher, _worthwhile(matcher, _stages(matcher, supported))).items():
         stages.setdefault(stage, []).append(operation)
-    return [Region(tuple(stages[stage]), stage % 2 == 1) for stage in sorted(stages)]
+    return [Region(tuple(stages[stage]), words if stage % 2 else None) for stage in sorted(stages)]
 
 
 def _stages(matcher: Matcher, native: set[Operation]) -> dict[Operation, int]:

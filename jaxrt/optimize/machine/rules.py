@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrt.graph import Graph, Operation, Value
+from jaxrt.graph import Graph, Operation, Value, body, prune
 from jaxrt.graph.kinds import PRODUCTS
+from jaxrt.graph.trace import nested
+from jaxrt.kernels.machine import Words
 from jaxrt.optimize.machine.emitter import Emitter
 from jaxrt.optimize.machine.tensors import Operand
-
-WORDS = tuple(map(np.dtype, ("float32", "int32", "uint32", "bool")))
-"""The dtypes that the machine holds."""
 
 # Past these sizes XLA, which fuses loops and has threads, is as fast as the machine or faster.
 MOST_ELEMENTS = 1 << 13
@@ -51,19 +50,20 @@ def fits(values: Iterable[Value], most: int = MOST_ELEMENTS) -> bool:
     return all(0 < value.size <= most for value in values)
 
 
-def is_supported(operation: Operation) -> bool:
-    """Whether the machine has a rule for an operation, at its dtypes and its size."""
+def is_supported(operation: Operation, words: Words) -> bool:
+    """Whether the machine has a rule for an operation and those in its bodies, at their dtypes and sizes."""
     found = RULES.get(operation.kind)
+    bodies = (prune(body(inner)) for inner in nested(operation.params))
     return (
         found is not None
-        and all(map(is_words, (*operation.inputs, *operation.outputs)))
+        and all(_is_held(value, words) for value in (*operation.inputs, *operation.outputs))
         and found.accepts(operation)
+        and all(is_supported(inner, words) for graph in bodies for inner in graph.operations)
     )
 
 
-def is_words(value: Value) -> bool:
-    dtype = getattr(value.aval, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype in WORDS and value.size < 1 << 30
+def _is_held(value: Value, words: Words) -> bool:
+    return words.holds(getattr(value.aval, "dtype", None)) and value.size < 1 << 30
 
 
 def lower(
@@ -82,10 +82,16 @@ def lower(
             continue
         computed, *addends = sums.get(operation, (operation,))
         results = RULES[computed.kind].lower(emitter, computed, *map(read, (*computed.inputs, *addends)))
-        tensors.update(
-            zip(operation.outputs, results if isinstance(results, list) else [results], strict=True)
-        )
+        for value, x in zip(
+            operation.outputs, results if isinstance(results, list) else [results], strict=True
+        ):
+            tensors[value] = wrapped(emitter, x, value.dtype) if RULES[computed.kind].gain else x
     return list(map(read, wanted))
+
+
+def wrapped(emitter: Emitter, x: Operand, dtype: np.dtype[Any]) -> Operand:
+    """A result as its dtype has it: in a wider word, an int32 does not overflow by itself."""
+    return emitter.map("integers.wrap", x) if dtype.kind == "i" and dtype != emitter.words.whole else x
 
 
 def lower_graph(emitter: Emitter, graph: Graph, inputs: Sequence[Operand]) -> list[Operand]:

@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrt.graph import Value
-from jaxrt.kernels.machine import ALIGNMENT, Buffer, View, aligned
+from jaxrt.kernels.machine import ALIGNMENT, Buffer, View, Words, aligned
 from jaxrt.optimize.contract import Recipe
-from jaxrt.optimize.machine.emitter import Emitter, to_words
-from jaxrt.optimize.machine.rules import WORDS
+from jaxrt.optimize.machine.emitter import Emitter
 from jaxrt.optimize.rewriter import Rewriter
 
 
 def pack_weights(editor: Rewriter, emitter: Emitter) -> tuple[Value, dict[Buffer, int]] | None:
-    """An int32 vector with the bits of each weight that the instructions read, and where each one starts."""
-    origins = emitter.weights
+    """A vector with the words of each weight that the instructions read, and where each one starts."""
+    origins, words = emitter.weights, emitter.words
     buffers = (view.buffer for instruction in emitter.instructions for view in instruction.operands)
     offsets, size = {}, 0
     for buffer in dict.fromkeys(filter(origins.__contains__, buffers)):
@@ -38,25 +37,26 @@ def pack_weights(editor: Rewriter, emitter: Emitter) -> tuple[Value, dict[Buffer
 
     parts = [(offset, *history(buffer)) for buffer, offset in offsets.items()]
     sources = tuple(dict.fromkeys(name for _, name, _ in parts))
-    make = partial(_packed, size, parts, sources)
+    make = partial(_packed, words, size, parts, sources)
     layout = repr([(offset, name, [view[1:] for view in views]) for offset, name, views in parts])
     digest = hashlib.blake2b(layout.encode(), digest_size=10).hexdigest()
-    like = jax.ShapeDtypeStruct((size,), np.int32)
-    return editor.weight(f"fused({sources[0]}#{digest})", Recipe(sources, make), like), offsets
+    like = jax.ShapeDtypeStruct((size,), words.whole)
+    return editor.weight(f"{words.family}({sources[0]}#{digest})", Recipe(sources, make), like), offsets
 
 
 def _packed(
-    size: int, parts: Sequence[tuple[int, str, tuple[View, ...]]], sources: Sequence[str], *weights: Any
-) -> NDArray[np.int32]:
-    originals = dict(zip(sources, map(_words, weights), strict=True))
-    packed = np.zeros(size, np.int32)
+    words: Words,
+    size: int,
+    parts: Sequence[tuple[int, str, tuple[View, ...]]],
+    sources: Sequence[str],
+    *weights: Any,
+) -> NDArray[Any]:
+    arrays = (np.asarray(x, x.dtype if words.holds(x.dtype) else words.real) for x in weights)
+    originals = dict(zip(sources, map(words.of, arrays), strict=True))
+    packed = np.zeros(size, words.whole)
     for offset, name, views in parts:
-        words = originals[name]
+        part = originals[name]
         for view in views:
-            words = view.read(words).ravel()
-        packed[offset : offset + words.size] = words
+            part = view.read(part).ravel()
+        packed[offset : offset + part.size] = part
     return packed
-
-
-def _words(weight: Any) -> NDArray[np.int32]:
-    return to_words(weight, weight.dtype if weight.dtype in WORDS else np.float32)

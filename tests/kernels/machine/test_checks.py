@@ -71,7 +71,7 @@ def test_an_unsound_program_is_refused(problem):
     [
         (DATA[:5], RESULT, "wrong size"),
         (DATA, RESULT.update(shape=(7,)), "wrong size"),
-        (DATA.astype(np.float16), RESULT, "32-bit words"),
+        (DATA.astype(np.float16), RESULT, "the machine's words"),
     ],
 )
 def test_buffers_that_do_not_fit_the_program_are_refused(x, result, problem):

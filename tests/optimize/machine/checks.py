@@ -36,7 +36,7 @@ def check(fn, *inputs, weights=None, leaves=("ffi_call",), expected=None, rtol=2
             assert kinds(result.graph) == list(leaves)
             for i, (got, want) in enumerate(zip(result(), expected, strict=True)):
                 where = f"output {i} on {instructions}"
-                if want.dtype == np.float32:
+                if want.dtype.kind == "f":
                     np.testing.assert_allclose(got, want, rtol, atol, err_msg=where, strict=True)
                 else:
                     np.testing.assert_array_equal(got, want, err_msg=where, strict=True)

@@ -37,9 +37,21 @@ def test_large_work_and_the_little_that_xla_can_fuse_with_it_are_left_alone():
 
 
 def test_a_long_loop_over_a_few_numbers_is_left_to_xla():
-    check(
-        lambda x, xs: lax.scan(lambda h, x: (h / 2 + x, h), x, xs), normal(2), normal(999, 2), leaves=["scan"]
-    )
+    def model(x, xs):
+        return lax.scan(lambda h, x: (h / 2 + x, h), x, xs)
+
+    check(model, normal(2), normal(256, 2), leaves=["scan"])
+    check(model, normal(2), normal(16, 2))
+    check(model, normal(128), normal(256, 128))
+
+
+def test_such_a_loop_parts_other_work_only_if_it_is_very_long():
+    def model(x, xs, w):
+        return layers(lax.scan(lambda h, x: (h / 2 + x, None), layers(x, w), xs)[0], w)
+
+    weights = {"w": normal(2, 2)}
+    check(model, normal(2), normal(256, 2), weights=weights)
+    check(model, normal(2), normal(999, 2), weights=weights, leaves=["ffi_call", "scan", "ffi_call"])
 
 
 def test_other_dtypes_are_left_to_xla():

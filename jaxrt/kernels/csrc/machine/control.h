@@ -8,25 +8,25 @@
 namespace jaxrt::machine {
 
 // Runs its body once for each row, with the row's number in its operand.
-inline void repeat(const Step& step, float** bases) {
-  float* counter = Cursor(step.operands[0], bases).at;
-  for (int32_t row = 0; row < step.sizes[kRows]; ++row) {
+inline void repeat(const Step& step, Word** bases) {
+  Word* counter = Cursor(step.operands[0], bases).at;
+  for (Whole row = 0; row < step.sizes[kRows]; ++row) {
     std::memcpy(counter, &row, sizeof row);
     run(&step + 1, &step + 1 + step.body, bases);
   }
 }
 
 // Runs its body if its operands are equal. It writes nothing.
-inline void when(const Step& step, float** bases) {
+inline void when(const Step& step, Word** bases) {
   const Cursor a(step.operands[0], bases), b(step.operands[1], bases);
-  if (read_as<int32_t>(a.at) == read_as<int32_t>(b.at)) run(&step + 1, &step + 1 + step.body, bases);
+  if (read_as<Whole>(a.at) == read_as<Whole>(b.at)) run(&step + 1, &step + 1 + step.body, bases);
 }
 
 // Makes the first operand's buffer a window onto one row of the second. The third gives the row, which
 // is clamped, as XLA clamps the start of a dynamic slice.
-inline void seek(const Step& step, float** bases) {
+inline void seek(const Step& step, Word** bases) {
   const Cursor rows(step.operands[1], bases), index(step.operands[2], bases);
-  const int32_t row = std::clamp(read_as<int32_t>(index.at), 0, step.sizes[kRows] - 1);
+  const Whole row = std::clamp<Whole>(read_as<Whole>(index.at), 0, step.sizes[kRows] - 1);
   bases[step.operands[0].buffer] = rows.moved(row, 0).at;
 }
 

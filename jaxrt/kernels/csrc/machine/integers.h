@@ -1,13 +1,16 @@
-// The operations on 32-bit integers, each as XLA defines it. They serve booleans too, which are 0 or 1.
+// The operations on integers, each as XLA defines it. They serve booleans too, which are 0 or 1.
 #pragma once
 
-#include "simd.h"
+#include "machine/words.h"
 
 namespace jaxrt::machine::integers {
 
 inline Vec copy(Vec x) { return x; }
 inline Vec select(Vec which, Vec zero, Vec other) { return Ints(which) == 0 ? zero : other; }
 inline Vec to_float(Vec x) { return to_floats(Ints(x)); }
+
+// The low 32 bits, with their sign: what is left of a result in int32.
+inline Vec wrap(Vec x) { return Vec(Ints(Bits(x) << (kBits - 32)) >> (kBits - 32)); }
 
 // Unsigned arithmetic wraps round, as XLA's does.
 inline Vec add(Vec a, Vec b) { return Vec(Bits(a) + Bits(b)); }

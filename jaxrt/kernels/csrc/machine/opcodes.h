@@ -57,7 +57,7 @@ inline constexpr Opcode kOpcodes[] = {
     JAXRT_BINARY(integers, eq), JAXRT_BINARY(integers, ne), JAXRT_BINARY(integers, lt),
     JAXRT_BINARY(integers, le),
     JAXRT_UNARY(integers, neg), JAXRT_UNARY(integers, abs), JAXRT_UNARY(integers, sign),
-    JAXRT_UNARY(integers, to_float),
+    JAXRT_UNARY(integers, to_float), JAXRT_UNARY(integers, wrap),
 };
 
 #undef JAXRT_UNARY

@@ -27,8 +27,8 @@ JAXRT_INLINE void tile(const Product& p, int64_t row, int64_t column, int64_t co
     JAXRT_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = Vec{};
   }
   for (int64_t tap = 0; tap < p.taps; ++tap) {
-    const float* x = p.x.at + tap * p.x.tap + row * p.x.row + (kForm == kDepthwise ? column : 0);
-    const float* y = p.y.at + tap * p.y.tap + column + (kForm == kMatrix ? 0 : row * p.y.row);
+    const Word* x = p.x.at + tap * p.x.tap + row * p.x.row + (kForm == kDepthwise ? column : 0);
+    const Word* y = p.y.at + tap * p.y.tap + column + (kForm == kMatrix ? 0 : row * p.y.row);
     for (int64_t i = 0; i < p.depth; ++i, x += p.x.depth, y += p.y.depth) {
       JAXRT_UNROLL for (int r = 0; r < kHeight; ++r) {
         JAXRT_UNROLL for (int v = 0; v < kWidth; ++v) {
@@ -54,7 +54,7 @@ JAXRT_INLINE void strip(const Product& p, int64_t row, int64_t column, int64_t c
   if constexpr (kHeight > 1) strip<kForm, kHeight / 2, kWidth, kPartial>(p, row, column, count);
 }
 
-template <Form kForm> void product(const Step& step, float** bases) {
+template <Form kForm> void product(const Step& step, Word** bases) {
   const Operand* operands = step.operands;
   const Product p{{operands[0], bases}, {operands[1], bases}, {operands[2], bases}, {operands[3], bases},
                   step.sizes[kTaps],    step.sizes[kDepth],   step.sizes[kRows]};
@@ -78,7 +78,7 @@ template <Form kForm> void product(const Step& step, float** bases) {
 }
 
 // Sums along the columns too, which suits a matrix that is stored with its summed axis last.
-inline void product_across(const Step& step, float** bases) {
+inline void product_across(const Step& step, Word** bases) {
   const Cursor out(step.operands[0], bases), start(step.operands[1], bases);
   const Cursor x(step.operands[2], bases), y(step.operands[3], bases);
   const int64_t columns = step.sizes[kColumns];
@@ -86,8 +86,8 @@ inline void product_across(const Step& step, float** bases) {
     Vec sum{};
     for (int64_t tap = 0; tap < step.sizes[kTaps]; ++tap) {
       for (int64_t i = 0; i < step.sizes[kDepth]; ++i) {
-        const float* left = x.at + row * x.row + tap * x.tap + i * x.depth;
-        const float* right = y.at + row * y.row + tap * y.tap + i * y.depth;
+        const Word* left = x.at + row * x.row + tap * x.tap + i * x.depth;
+        const Word* right = y.at + row * y.row + tap * y.tap + i * y.depth;
         int64_t c = 0;
         for (; c + kFloats <= columns; c += kFloats) sum += load(left + c) * load(right + c);
         if (c < columns) sum += load(left + c, columns - c) * load(right + c, columns - c);

@@ -18,7 +18,7 @@ class Program {
     inputs = buffers.size();
     for (int32_t size : call.array<int32_t>("outputs")) declare(size, true);
     outputs = buffers.size() - inputs;
-    const Span<int32_t> words = call.array<int32_t>("constants");
+    const Span<Whole> words = call.array<Whole>("constants");
     constants.assign(words.begin(), words.end());
     declare(words.size, false);
     declare(arena = call.scalar("arena"), true);
@@ -49,7 +49,7 @@ class Program {
 
   int64_t inputs, outputs, arena;
   std::vector<Extent> buffers;
-  std::vector<int32_t> constants;
+  std::vector<Whole> constants;
   std::vector<Step> steps;
 
  private:

@@ -1,8 +1,8 @@
-// One instruction of the machine, as its kernels see it. Every element is a 32-bit word: a float, an
-// integer, or a boolean as 0 or 1.
+// One instruction of the machine, as its kernels see it. Every element is a word: a float, an integer, or a
+// boolean as 0 or 1.
 #pragma once
 
-#include "simd.h"
+#include "machine/words.h"
 
 namespace jaxrt::machine {
 
@@ -19,7 +19,7 @@ struct Operand {
 struct Step;
 
 // `bases` has the address of each buffer.
-using Kernel = void (*)(const Step& step, float** bases);
+using Kernel = void (*)(const Step& step, Word** bases);
 
 struct Step {
   Kernel kernel;
@@ -30,10 +30,10 @@ struct Step {
 
 // An operand during one run of its instruction.
 struct Cursor {
-  float* at;
+  Word* at;
   int64_t tap, depth, row, column;
 
-  JAXRT_INLINE Cursor(const Operand& operand, float** bases)
+  JAXRT_INLINE Cursor(const Operand& operand, Word** bases)
       : at(bases[operand.buffer] + operand.offset),
         tap(operand.strides[kTaps]),
         depth(operand.strides[kDepth]),
@@ -48,14 +48,14 @@ struct Cursor {
 };
 
 // The word at `from` in every element. No float arithmetic touches it, since it may be an integer.
-JAXRT_INLINE Vec spread(const float* from) { return Vec(Ints{} + read_as<int32_t>(from)); }
+JAXRT_INLINE Vec spread(const Word* from) { return Vec(Ints{} + read_as<Whole>(from)); }
 
 // `count` elements of an operand whose column stride is 0 or 1.
-JAXRT_INLINE Vec fetch(const float* from, int64_t stride, int64_t count) {
+JAXRT_INLINE Vec fetch(const Word* from, int64_t stride, int64_t count) {
   return stride ? load(from, count) : spread(from);
 }
 
-JAXRT_INLINE void run(const Step* step, const Step* end, float** bases) {
+JAXRT_INLINE void run(const Step* step, const Step* end, Word** bases) {
   for (; step < end; step += 1 + step->body) step->kernel(*step, bases);
 }
 

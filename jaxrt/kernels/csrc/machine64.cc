@@ -1,0 +1,3 @@
+// The machine again, with words of 64 bits: for programs in float64 and int64.
+#define JAXRT_MACHINE64
+#include "machine.cc"
