@@ -99,3 +99,15 @@ def test_blocks_that_share_a_trace_keep_their_own_names_and_lines():
         assert layers(description, "exp") == ["blocks.0.attention", "blocks.1.attention"]
         lines = {op.source.split()[-1] for op in description.operations if op.primitive == "exp"}
         assert lines == {"(Attention.__call__)"}
+
+
+def test_what_runs_only_in_flax_has_the_line_that_called_it():
+    def model(rnn, dropout, x):
+        return rnn(x, initial_carry=jnp.zeros((1, 4))) if dropout is None else dropout(x)
+
+    rnn = nnx.RNN(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0)), rngs=False)
+    _, step = both(jaxrt.Plan(model, SPEC, bind={"rnn": rnn, "dropout": None}))
+    assert layers(step, "tanh") == ["rnn.cell"]
+    assert all("test_layers.py" in op.source for op in step.operations if op.layer)
+    plan = jaxrt.Plan(model, SPEC, bind={"rnn": None, "dropout": nnx.Dropout(0.5, rngs=nnx.Rngs(0))})
+    assert layers(plan.describe(T=2), "select_n") == ["dropout"]

@@ -33,28 +33,34 @@ def locate(graph: Graph) -> dict[Operation, Place]:
     written, reads = list(filter(is_written, graph.operations)), _reads(graph)
     running = dict(zip(written, scopes(written), strict=True))
     names = _names(running, reads)
-    places = {}
+    layers = {}
     for operation, around in running.items():
         own = [_owner(reads[operation])] if reads[operation] else []
         found = own or [names[scope] for scope in reversed(around) if scope in names] or [()]
-        places[operation] = Place(".".join(found[0]), source(operation))
+        layers[operation] = ".".join(found[0])
+    sources = {operation: line for operation in written if (line := source(operation))}
+    layers, sources = _spread(graph, layers), _spread(graph, sources)
+    return {operation: Place(layers[operation], sources[operation]) for operation in graph.operations}
 
-    readers, producers = graph.consumers(), graph.producers()
+
+def _spread(graph: Graph, known: Mapping[Operation, str]) -> dict[Operation, str]:
+    """A label for every operation: its own, or else that of one that it feeds, or that feeds it."""
+    labels, readers, producers = dict(known), graph.consumers(), graph.producers()
     for operation in reversed(graph.operations):
-        after = (places[x] for value in operation.outputs for x in readers.get(value, ()) if x in places)
-        if operation not in places and (place := next(after, None)):
-            places[operation] = place
+        after = [labels[x] for value in operation.outputs for x in readers.get(value, ()) if x in labels]
+        if after:
+            labels.setdefault(operation, after[0])
     for operation in graph.operations:
-        before = (places[producers[value]] for value in operation.inputs if value in producers)
-        places.setdefault(operation, next(before, Place("", "")))
-    return places
+        before = (labels[producers[value]] for value in operation.inputs if value in producers)
+        labels.setdefault(operation, next(before, ""))
+    return labels
 
 
 def _reads(graph: Graph) -> dict[Operation, list[_Leaf]]:
     """The leaves that each operation reads, also through operations on leaves alone."""
     # What a stream adds to the state starts with "@", and belongs to no layer by its name.
     values = {name: x for name, x in (*graph.weights.items(), *graph.state.items()) if name[:1] != "@"}
-    owners = _with_parameters({name: tuple(name.split(".")[:-1]) for name in values})
+    owners = _with_parameters({name: _path(name) for name in values})
     leaves: dict[Value, list[_Leaf]] = {
         value: [_Leaf(name, owners[name], 2 * (name in graph.state) + name.startswith("closure."))]
         for name, value in values.items()
@@ -66,6 +72,11 @@ def _reads(graph: Graph) -> dict[Operation, list[_Leaf]]:
         if found and all(value in leaves for value in inputs):
             leaves.update(dict.fromkeys(operation.outputs, found))
     return reads
+
+
+def _path(leaf: str) -> Path:
+    """What holds a leaf. A random stream is no layer of its own."""
+    return tuple(takewhile(lambda part: part != "rngs", leaf.split(".")[:-1]))
 
 
 def _with_parameters(owners: Mapping[str, Path]) -> dict[str, Path]:
