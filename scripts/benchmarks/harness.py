@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
@@ -77,6 +78,22 @@ def race(contenders: Mapping[str, Contender], options: Options, *inputs: Any) ->
             settle()
             times[name] += _burst(contenders[name], inputs, options.size(0.1, 0.05))
     return {name: statistics.median(times[name]) for name in names}
+
+
+def every_call(contenders: Mapping[str, Callable[..., object]], inputs: Any, count: int) -> dict[str, Any]:
+    """The seconds of each of `count` calls of each contender, on one of `inputs` after another.
+
+    Contenders take turns as in `race`, and nothing is dropped, not even the first call of a turn.
+    """
+    names = list(contenders)
+    times = {name: np.empty(count) for name in names}
+    gc.collect()
+    for lap, numbers in enumerate(np.array_split(np.arange(count), 1 + count // 5000)):
+        for name in np.roll(names, -lap):
+            settle()
+            for number in numbers.tolist():
+                times[name][number] = seconds(partial(contenders[name], inputs[number % len(inputs)]))
+    return times
 
 
 def _burst(contender: Contender, inputs: tuple[Any, ...], seconds: float) -> list[float]:

@@ -53,6 +53,18 @@ def split_jit(
     return call
 
 
+def carried(step: Callable[[Any, jax.Array], tuple[Any, jax.Array]], start: Any) -> Call:
+    """A function `(state, x) -> (state, y)` under `jax.jit`, with its state kept on the device."""
+    jitted_step, state = jax.jit(step), jax.device_put(start)
+
+    def call(x: np.ndarray) -> np.ndarray:
+        nonlocal state
+        state, output = jitted_step(state, x)
+        return np.asarray(output)
+
+    return call
+
+
 def tcn_streams(layers: Sequence[tuple[np.ndarray, np.ndarray, int]], count: int) -> list[Call]:
     """Hand-streamed TCNs that share one program: weights embedded, a donated history for each layer."""
 

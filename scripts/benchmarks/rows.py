@@ -16,6 +16,9 @@ Row = Callable[[Options], Iterator[Result]]
 FAMILIES = {
     "blocks": ("Small stateful models", ("blocks", "blocks-memory")),
     "streams": ("Streams", ("tcn", "gtcrn", "tcn-pool", "tcn-long", "tcn-export")),
+    "live": ("Live streams", ("tcn-tail", "gtcrn-tail", "tcn-first", "gtcrn-first")),
+    "decoder": ("Cross-attention", ("decoder",)),
+    "filters": ("Filters in float64", ("float64",)),
     "language": (
         "Language models",
         ("token", "token-int8", "prompt", "token-capacity", "token-pool", "perplexity", "distilgpt2"),

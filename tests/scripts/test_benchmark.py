@@ -50,6 +50,15 @@ def test_contenders_alternate_and_only_their_calls_are_timed(monkeypatch, tmp_pa
     assert ("a", (7,)) in order
 
 
+def test_a_tail_keeps_every_call_of_every_contender(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(harness, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(harness, "settle", lambda: None)
+    contenders = {n: lambda x, n=n: clock.append(clock.pop() + x * len(n)) for n in ("a", "bb")}
+    times = harness.every_call(contenders, [9.0, 1.0, 2.0], 12_000)
+    assert times["a"].tolist() == (times["bb"] / 2).tolist() == [9, 1, 2] * 4000
+
+
 @pytest.mark.parametrize("wrong", [[1, 2.01], [1, np.nan], [[1, 2]]], ids=["value", "nan", "shape"])
 def test_outputs_that_differ_are_not_raced(wrong):
     agree({"peer": [1, 2], "close": [1, 2.0001]})

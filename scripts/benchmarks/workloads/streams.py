@@ -4,6 +4,7 @@ import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,32 +20,42 @@ def _joined(push: peers.Call, x: np.ndarray) -> np.ndarray:
     return np.concatenate([push(x[:, t : t + 1]) for t in range(x.shape[1])], 1)
 
 
-def tcn(options: Options) -> Iterator[Result]:
+def tcn_pushes(options: Options, pulsed: Any) -> dict[str, peers.Call]:
+    """A stream of each contender, once they have been seen to agree."""
     model, x = TCN(), files.noise(1, 300, CHANNELS)
     pushes = {
         "tract": peers.tract_stream(peer_files.tcn_onnx(options, model.layers())),
         "hand-streamed jax.jit": plain_jax.tcn_streams(model.layers(), 1)[0],
-        "jaxrt": pushing(pulsed_tcn()),
+        "jaxrt": pushing(pulsed),
     }
     agree(
         {"the whole sequence": plain_jax.jitted(model)(x)}
         | {name: _joined(push, x) for name, push in pushes.items()}
     )
-    times = race(pushes, options, x[:, :1])
+    return pushes
+
+
+def tcn(options: Options) -> Iterator[Result]:
+    times = race(tcn_pushes(options, pulsed_tcn()), options, files.noise(1, 1, CHANNELS))
     yield Result.of("TCN, one frame", times, "tract", must=LEVEL, goal=2)
     yield Result.of("TCN, one frame", times, "hand-streamed jax.jit", must=LEVEL)
 
 
-def gtcrn(options: Options) -> Iterator[Result]:
-    checkpoint, streamed = files.gtcrn_files(options)
+def gtcrn_pushes(options: Options, pulsed: Any) -> dict[str, peers.Call]:
+    _, streamed = files.gtcrn_files(options)
     pushes = {
         "ONNX Runtime, 1 thread": peers.onnx_gtcrn(streamed, 1),
         "ONNX Runtime, all cores": peers.onnx_gtcrn(streamed),
-        "jaxrt": pushing(pulsed_gtcrn(checkpoint)),
+        "jaxrt": pushing(pulsed),
     }
     x = files.noise(1, 48, 257, 2)
     agree({name: _joined(push, x) for name, push in pushes.items()}, 1e-3)
-    yield Result.of("GTCRN, one frame", race(pushes, options, x[:, :1]), must=LEVEL, goal=3)
+    return pushes
+
+
+def gtcrn(options: Options) -> Iterator[Result]:
+    pushes = gtcrn_pushes(options, pulsed_gtcrn(files.gtcrn_files(options)[0]))
+    yield Result.of("GTCRN, one frame", race(pushes, options, files.noise(1, 1, 257, 2)), must=LEVEL, goal=3)
 
 
 def tcn_pool(options: Options) -> Iterator[Result]:
