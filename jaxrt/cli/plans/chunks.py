@@ -57,9 +57,11 @@ def _pushes(
     schedule, at = pulsed.schedule, 0
     for chunk in itertools.cycle(chunks):
         end = min(at + chunk, length)
+        # An input without a time axis comes once, and is then `None`.
+        given = [x if timing or not at else None for x, timing in zip(arrays, schedule.inputs, strict=True)]
         part = [
             crop(x, t.axis, at * t.rate // schedule.pulse, end * t.rate // schedule.pulse) if t else x
-            for x, t in zip(arrays, schedule.inputs, strict=True)
+            for x, t in zip(given, schedule.inputs, strict=True)
         ]
         yield end - at, arguments_for(pulsed, part)
         if (at := end) == length:

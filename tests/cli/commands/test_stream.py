@@ -53,6 +53,13 @@ def test_an_array_in_chunks_equals_the_eager_model(cli, tmp_path):
     assert_allclose(np.load(tmp_path / "out.npy"), subjects.convolutions()(x), atol=1e-5)
 
 
+def test_an_input_without_a_time_axis_serves_every_chunk(cli, tmp_path):
+    config = write_config(tmp_path, "pair", {"a": "f32[T,3]", "b": "f32[1,3]"})
+    a, b = noise(7, 3), noise(1, 3) + 1
+    output_of(cli("stream", config, save(tmp_path / "in.npz", a=a, b=b), tmp_path / "out.npz", "--chunk", 2))
+    assert_allclose(np.load(tmp_path / "out.npz")["sum"], a + b, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("factory", "spec", "stream", "files", "message"),
     [

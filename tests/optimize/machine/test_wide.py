@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from scipy import signal
 
-from jaxrt import Plan
+from jaxrt import Plan, kernels
 from tests.optimize.machine.checks import check
 
 EDGES = np.array([0, -0.0, 1, -1, 0.5, 1.5, -2.5, 1e-200, -1e300, 2.0**31, 2.0**63, -(2.0**63), 2.0**52 + 1])
@@ -18,6 +18,8 @@ EDGES = np.append(EDGES, [709.7, 710, -708, -800, 0.49999999999999994, np.inf, -
 
 @pytest.fixture(autouse=True)
 def x64():
+    if not kernels.available("machine64"):
+        pytest.skip("the machine's 64-bit build is missing")
     with jax.enable_x64(True):
         yield
 
