@@ -90,9 +90,8 @@ class Distances:
             return self._alike(operation, feeds)
         if operation.kind in ("slice", "dynamic_slice"):
             return self._sliced(operation, axis)
-        if operation.kind == "rev" and tuple(operation.params["dimensions"]) == (axis,):
-            flipped = self._from(lambda twin: _size(twin, operation, 0, axis) - 1 - self.origin(twin), -1)
-            return flipped.of(operation.inputs[0], axis)
+        if operation.kind == "rev":
+            return self._flipped(operation, axis)
         if operation.kind == "concatenate":
             return self._joined(operation, axis)
         raise self.unsteady()
@@ -250,6 +249,15 @@ class Distances:
         source = self._from(lambda twin: self.origin(twin) + start(twin)).of(x, axis)
         made = self._signal(result, [source], frames, _hull)
         return made
+
+    def _flipped(self, operation: Operation, axis: int) -> Signal:
+        (x,), others = operation.inputs, [a for a in operation.params["dimensions"] if a != axis]
+        if set(others) & set(self.site.rates(x)):
+            raise self.unsteady()
+        source = self._from(lambda twin: _size(twin, operation, 0, axis) - 1 - self.origin(twin), -1).of(
+            x, axis
+        )
+        return self._signal(x, [source], lambda step, windows, array: lax.rev(array, others), _hull)
 
     def _limit(self, operation: Operation, *margins: Measure) -> None:
         """Ends the stream where a slice has used up what lies on one side of it."""

@@ -92,7 +92,7 @@ class Trail:
         if kind == "convert_element_type":
             return self.number(operation.inputs[0], flat)
         if kind not in ("iota", "concatenate", "add", "sub", "mul", "neg", "max", "min"):
-            place = None if kind in ("pad", "gather") else self.back(value, flat)
+            place = self.back(value, flat)
             return place and self.number(*place)
         index = self.digits(flat, value.shape)
         if kind == "iota":
@@ -120,6 +120,11 @@ class Trail:
         kind, params, inputs = operation.kind, operation.params, operation.inputs
         if kind == "slice" and set(params["strides"] or ()) <= {1}:
             return inputs[0], params["start_indices"]
+        if kind == "dynamic_slice":
+            starts = self._corner(inputs[1:], inputs[0], operation.outputs[0])
+            return None if starts is None else (inputs[0], starts)
+        if kind in ("scatter", "dynamic_update_slice"):
+            return self._written(operation)
         if kind not in ("pad", "concatenate"):
             return None
         kept = [index for index, x in enumerate(inputs) if not self._is_zero(x)]
@@ -131,6 +136,30 @@ class Trail:
         along, x = params["dimension"], inputs[kept[0]]
         lead = sum(part.shape[along] for part in inputs[: kept[0]])
         return x, [-lead * (axis == along) for axis in range(x.ndim)]
+
+    def _written(self, operation: Operation) -> tuple[Value, Sequence[int]] | None:
+        """A block that is written into zeros is padded with them."""
+        zeros, block, *places = operation.inputs
+        axes: Sequence[int] = range(zeros.ndim)
+        if operation.kind == "scatter":
+            places, block = [block], places[0]
+            axes = operation.params["dimension_numbers"].scatter_dims_to_operand_dims
+            if places[0].shape != (1,) or block.ndim != zeros.ndim:
+                return None
+        starts = self._corner(places, zeros, block, axes) if self._is_zero(zeros) else None
+        return None if starts is None else (block, [-start for start in starts])
+
+    def _corner(
+        self, places: Sequence[Value], whole: Value, part: Value, axes: Sequence[int] | None = None
+    ) -> list[int] | None:
+        """Where a part starts, if that is given by constants along `axes`, and leaves it inside the whole."""
+        starts = [0] * whole.ndim
+        for axis, place in zip(axes or range(whole.ndim), places, strict=True):
+            form = self.number(place, 0 * self.one)
+            if form is None or not 0 <= form[0] <= whole.shape[axis] - part.shape[axis]:
+                return None
+            starts[axis] = form[0]
+        return starts
 
     def _is_zero(self, x: Value) -> bool:
         x = self.matcher.before(x, lambda op: op.kind in ("broadcast_in_dim", "convert_element_type"))

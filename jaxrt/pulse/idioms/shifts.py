@@ -35,8 +35,8 @@ shift_p.def_impl(_shift)
 shift_p.def_abstract_eval(lambda x, *, length, **_: x.update(shape=(*x.shape[:-1], length)))
 mlir.register_lowering(shift_p, mlir.lower_fun(_shift, multiple_results=False))
 
-_PADS = ("pad", "concatenate")
-_CUTS = (*_PADS, "slice")
+_PADS = ("pad", "concatenate", "scatter", "dynamic_update_slice")
+_SLICES = ("slice", "dynamic_slice")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Shift:
 
 
 def shifts(matcher: Matcher) -> Iterator[Spot]:
-    for operation in matcher.find("slice", "reshape", "gather"):
+    for operation in matcher.find(*_SLICES, "reshape", "rev", "gather"):
         found = _follow(matcher, operation.outputs[0]) if _may_shift(matcher, operation) else None
         # In a smaller matrix, a step to the left cannot be told from one to the right.
         if found and min(found.sizes) > 2:
@@ -109,10 +109,10 @@ def _may_shift(matcher: Matcher, operation: Operation) -> bool:
 
     def moves(op: Operation) -> bool:
         kinds.add(op.kind)
-        return op.kind in ("slice", "reshape", "squeeze", "transpose", "broadcast_in_dim")
+        return op.kind in (*_SLICES, "reshape", "rev", "squeeze", "transpose", "broadcast_in_dim")
 
     matcher.before(result, moves)
-    rearranges = "gather" in kinds or ("reshape" in kinds and not kinds.isdisjoint(_CUTS))
+    rearranges = "gather" in kinds or ("reshape" in kinds and not kinds.isdisjoint(_PADS + _SLICES))
     return rearranges and result.ndim > 1 and jnp.issubdtype(result.dtype, jnp.floating)
 
 

@@ -174,14 +174,19 @@ class _Proof:
 
     def _check_shifts(self, queries: Window, ahead: Window) -> None:
         """Where a relative shift is right at some distances only, each row must hide all others."""
-        everything = Window(ahead.rate, -self.span, ahead.stop)
+        prover, everything = self.site.builder.prover, ahead._replace(start=-self.span)
         for o in self.scores:
-            if not any(wrong_in(o.signal, o.windows(queries, everything))):
+            if not wrong_in(prover, o.signal, o.windows(queries, everything)):
                 continue
-            for row in range(queries.start, queries.stop):
-                own = Window(queries.rate, row, row + 1)
-                for refusal in wrong_in(o.signal, o.windows(own, self._visible(own, ahead))):
-                    raise refusal
+            rows = (Window(queries.rate, row, row + 1) for row in range(queries.start, queries.stop))
+            pending = [(row, self._visible(row, ahead)) for row in rows]
+            while pending:
+                row, keys = pending.pop()
+                if refusal := wrong_in(prover, o.signal, o.windows(row, keys)):
+                    if keys.size == 1:
+                        raise refusal
+                    middle = keys.start + keys.size // 2
+                    pending += [(row, keys._replace(stop=middle)), (row, keys._replace(start=middle))]
 
     def _visible(self, row: Window, ahead: Window) -> Window:
         """The keys that one row does not provably hide."""

@@ -1,18 +1,21 @@
 """The relative shift: each query takes, for each key, its score for the distance between them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from jaxrt.graph.sizes.family import Twin
 from jaxrt.pulse.build.distances import Distances, Range
 from jaxrt.pulse.build.site import Site, pulse_rule, rescue_rule
+from jaxrt.pulse.proofs.prover import Prover
 from jaxrt.pulse.signals import bounds
 from jaxrt.pulse.signals.bounds import INF
 from jaxrt.pulse.signals.signal import Known, Refusal, Request, Signal, Window, Windows
 from jaxrt.pulse.signals.step import StepContext
+
+_LONGEST_STEP = 128
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,9 @@ class _Diagonals:
         """Every `column - row` that the two windows come to, for as long as they hold a real frame."""
         start, stop = columns.start - rows.stop + 1, columns.stop - rows.start
         if rows.rate > columns.rate:
-            start -= max(self.span - rows.start, 0)
+            start = columns.start - self.span - _rounded_up(rows)
         elif rows.rate < columns.rate:
-            stop += max(self.span - columns.start, 0)
+            stop = self.span + _rounded_up(columns) - rows.start
         return Window(0, start, stop)
 
     def missed(self, windows: Windows) -> Refusal | None:
@@ -76,6 +79,11 @@ def _shift(site: Site, _: Known) -> Signal:
     return site.signal([x], taps, frames, clocks, bound=bound)
 
 
+def _rounded_up(window: Window) -> int:
+    """A size that is the same for all steps, which then share what they derive from the weights."""
+    return window.size + -window.size % (_LONGEST_STEP * window.rate)
+
+
 def _skewed(x: Any, columns: int) -> Any:
     """`y[..., i, j] = x[..., i, rows - 1 - i + j]`"""
     *batch, rows, width = x.shape
@@ -107,15 +115,26 @@ def _unwrapped(site: Site, distances: Distances) -> Range:
     return Range(-end(-1), end(1), refusal)
 
 
-def wrong_in(x: Signal, windows: Windows) -> Iterator[Refusal]:
-    """Why some entries of a matrix in the given windows may not be those of the model."""
+def wrong_in(prover: Prover, x: Signal, windows: Windows) -> Refusal | None:
+    """Why some entries of a matrix in the given windows may not be those of the model, if they may not."""
     pending: list[Request] = [(x, windows)]
     seen = set(pending)
     while pending:
         x, windows = pending.pop()
         if isinstance(x.taps, _Diagonals) and (refusal := x.taps.missed(windows)):
-            yield refusal
-        if len(x.clocks) > 1:
-            unseen = [tap for tap in zip(x.inputs, x.taps(windows), strict=True) if tap not in seen]
+            return refusal
+        if len(x.clocks) > 1 and any(len(y.clocks) > 1 for y in x.inputs):
+            unseen = [tap for tap in _heeded(prover, x, windows) if tap not in seen]
             seen.update(unseen)
             pending += unseen
+    return None
+
+
+def _heeded(prover: Prover, x: Signal, windows: Windows) -> list[Request]:
+    """What a signal reads, less what it provably does not select, or multiplies by zero."""
+    taps = list(zip(x.inputs, x.taps(windows), strict=True))
+    kind = x.operation.kind if x.operation and jnp.issubdtype(x.dtype, jnp.floating) else None
+    if kind == "select_n" and (which := prover.bound(*taps[0]).value) is not None:
+        return [taps[0], taps[1 + int(which)]]
+    zeros = (tap for tap in taps if kind == "mul" and not tap[0].live and prover.bound(*tap).is_exactly(0))
+    return list(zeros) or taps

@@ -113,7 +113,7 @@ class Conformer(nnx.Module):
 
 def trained(model):
     for seed, (_, parameter) in enumerate(nnx.to_flat_state(nnx.state(model, nnx.Param))):
-        parameter[...] += weight(*parameter.shape, seed=seed) / 2
+        parameter.set_value(jnp.asarray(weight(*parameter.shape, seed=seed)))
     return model
 
 
@@ -122,7 +122,10 @@ def test_a_conformer_streams_and_ends_on_every_part_of_a_pulse():
     plan = jaxrt.Plan(model, f"f32[1,T,{FEATURES}]").pulse("T", CHUNK * STRIDE)
     whole, stream, pieces, at = jax.jit(model.__call__), plan.session(), [], 0
     assert plan.delay <= CHUNK
-    for length in (7, 12, *range(41, 49)):
-        pieces.append(stream.push(x[:, at:length]))
+    # The subsampling drops what is left of a stride, so four lengths in a row give the same frames.
+    wanted = {frames: whole(x[:, : frames * STRIDE + 3]) for frames in (1, 9, 10)}
+    for length in (*range(7, 11), *range(39, 47)):
+        for frame in range(at, length):
+            pieces.append(stream.push(x[:, frame : frame + 1]))
         at, ended = length, plan.session(stream.freeze()).flush()
-        assert_close(np.concatenate([*pieces, ended], 1), whole(x[:, :length]))
+        assert_close(np.concatenate([*pieces, ended], 1), wanted[(length - 3) // STRIDE])

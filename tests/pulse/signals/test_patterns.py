@@ -9,7 +9,7 @@ import pytest
 
 import jaxrt
 from jaxrt.pulse.build import longest
-from tests.pulse.checks import Model, attend, check_streams, scores
+from tests.pulse.checks import assert_close, attend, drive, pulsed, scores, weight
 
 SPEC, CAPACITY = "f32[2,T,4]", 2**16
 
@@ -85,10 +85,12 @@ def test_a_pattern_goes_on_beyond_the_longest_trace(fn, short_traces):
         assert x.shape[1] <= 256
         return fn(x)
 
-    check_streams(Model(model, pulse=8, delay=16, capacity=600, lengths=(600,)), fn)
+    x = weight(2, 600, 4)
+    assert_close(*drive(pulsed(model, 8, 600), x, [5]), jax.jit(fn)(x))
 
 
-def test_a_matrix_without_a_pattern_is_kept_whole_only_if_it_is_small():
-    check_streams(Model(logarithmic, pulse=8, capacity=128, lengths=(128,)))
+def test_a_matrix_without_a_pattern_is_kept_whole_only_if_it_is_small(short_traces):
+    x = weight(2, 128, 4)
+    assert_close(*drive(pulsed(logarithmic, 8, 128), x, [2]), jax.jit(logarithmic)(x))
     with pytest.raises(jaxrt.PulseError, match=r"test_patterns\.py.*two axes.*at most 16384 rows"):
         jaxrt.Plan(logarithmic, SPEC).pulse("T", 1, capacity=CAPACITY)
