@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from jaxrt.errors import PulseError
 from jaxrt.graph import Graph
 from jaxrt.pulse import rules as rules
@@ -20,6 +22,8 @@ from jaxrt.pulse.signals.signal import Refusal
 _COMMON_PULSES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 32, 64, 80, 128, 160, 256, 320, 480, 512, 1024)
 _LARGE = 2000
 """The number of operations above which a graph is large."""
+_LARGE_TABLES = 2**25
+"""The bytes of square tables above which a trace is too large to be tried on the off chance."""
 
 
 def pulse(
@@ -64,20 +68,27 @@ class _Attempt:
     def run(self, *, thorough: bool = True) -> Derivation:
         """Tries ever longer references, since a model may be different below some window of its own."""
         refusals: list[Refusal] = []
-        for pulses, residue in self._references(refusals):
+        for pulses, residue in self._references_and_shorter(refusals):
             try:
                 return self._from(pulses, residue)
             except Refusal as refusal:
                 refusals.append(refusal)
-                if not isinstance(refusal, Rejection) and (
-                    not thorough or self._is_costly(pulses * self.size + residue)
-                ):
+                if not isinstance(refusal, Rejection) and (not thorough or self._is_costly(pulses, residue)):
                     break
         # What a rule has to say helps more than that two traces differ, or that one failed.
         raise min(
             refusals,
             key=lambda r: (isinstance(r, Rejection) and r.misfit, r.misfit, isinstance(r, Difference)),
         )
+
+    def _references_and_shorter(self, refusals: list[Refusal]) -> Iterator[tuple[int, int]]:
+        """A reference that just uses up a table lacks the slice of it, and one a pulse shorter does not."""
+        differing = []
+        for pulses, residue in self._references(refusals):
+            yield pulses, residue
+            differing += [(pulses - 1, residue)] * isinstance(refusals[-1], Difference)
+        if any(isinstance(refusal, Rejection) for refusal in refusals):
+            yield from differing
 
     def _references(self, refusals: list[Refusal]) -> Iterator[tuple[int, int]]:
         top = math.inf if self.capacity is None else max(self.capacity // self.size - 1, 5)
@@ -96,13 +107,14 @@ class _Attempt:
             if all(isinstance(refusal, Rejection) and refusal.misfit for refusal in refusals):
                 yield fallback
 
-    def _is_costly(self, length: int) -> bool:
+    def _is_costly(self, pulses: int, residue: int) -> bool:
         """Whether a much longer trace would take long: a Python loop over time, or a large square table."""
-        graph = self.traces.at(length)
-        square = any(
-            v.constant is not None and v.size >= length**2 for op in graph.operations for v in op.inputs
-        )
-        return self.traces.unrolls() or (square and length > 200)
+        square = np.diff([table_bytes(graph) for graph in self._written(pulses, residue)], 2)[0] / 2
+        return self.traces.unrolls() or bool(square * (10 * pulses) ** 2 > _LARGE_TABLES)
+
+    def _written(self, pulses: int, residue: int) -> list[Graph]:
+        """The three traces of a reference, longest first, before any relative positions are rewritten."""
+        return [self.traces.at((pulses - back) * self.size + residue) for back in range(3)]
 
     def _rewritten(self, graph: Graph, shorter: Graph) -> Traces:
         """The traces with the relative positions rewritten that two of them show."""
@@ -114,8 +126,7 @@ class _Attempt:
         return Traces(graph_at, self.traces.symbol) if chosen else self.traces
 
     def _from(self, pulses: int, residue: int) -> Derivation:
-        size = self.size
-        written = [self.traces.at((pulses - back) * size + residue) for back in range(3)]
+        size, written = self.size, self._written(pulses, residue)
         reference = Reference(self._rewritten(*written[:2]), size, pulses, residue)
         remainders = [
             twin

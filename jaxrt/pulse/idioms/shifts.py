@@ -57,6 +57,11 @@ class _Shift:
     def sizes(self) -> tuple[int, ...]:
         return self.result.shape[self.row], self.result.shape[self.column], self.source.shape[self.along]
 
+    @property
+    def wraps(self) -> bool:
+        rows, columns, width = self.sizes
+        return not all(0 <= self.start + self.sign * far < width for far in (1 - rows, columns - 1))
+
     def rewrite(self, editor: Editor) -> None:
         others = [axis for axis in self.kept if axis != self.row]
         order = [*(self.kept[axis] for axis in (*others, self.row) if axis in self.kept), self.along]
@@ -77,8 +82,8 @@ class _Shift:
 def shifts(matcher: Matcher) -> Iterator[Spot]:
     for operation in matcher.find(*_SLICES, "reshape", "rev", "gather"):
         found = _follow(matcher, operation.outputs[0]) if _may_shift(matcher, operation) else None
-        # In a smaller matrix, a step to the left cannot be told from one to the right.
-        if found and min(found.sizes) > 2:
+        # A tiny matrix may trace differently, and is then tried beside the stream, which NaN would spoil.
+        if found and (min(found.sizes) > 2 or not found.wraps):
             yield Spot(operation, found.sizes, len(found.sizes), found.rewrite)
 
 

@@ -3,9 +3,8 @@
 The model's own mask still runs, so a band that is wider than it need be costs only speed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -73,13 +72,13 @@ def _over_time(site: Site, inputs: Sequence[Signal], axes: AxisMap, reduction: s
     rows = [site.plain(o.signal, axis) for o in operands for axis in o.signal.axes if axis != o.key]
     query = site.join(next(iter(site.rates())), rows)
     keys = min((site.plain(o.signal, o.key) for o in operands), key=lambda clock: clock.ready)
-    prove = partial(_Proof, site, operands=operands, query=query, keys=keys, reduction=reduction)
     refusals: list[Refusal] = []
+    has_weak = site.builder.provers[-1].mask_value is not None
     for prover in site.builder.provers:
+        proof = _Proof(site, prover, operands, query, keys, reduction)
         # A weak mask may also close a window, or hide what a shift wraps round.
-        if refusals and prover.mask_value is None:
+        if prover.mask_value is None and (refusals or (has_weak and proof.is_narrow)):
             continue
-        proof = prove(prover)
         if (ready := proof.ready()) is not None:
             try:
                 result = proof.signal(ready)
@@ -92,17 +91,21 @@ def _over_time(site: Site, inputs: Sequence[Signal], axes: AxisMap, reduction: s
         raise refusals[-1]
     raise site.refuse(
         f"it takes a {reduction} over {site.time}, and later frames are not provably masked out of it. "
-        + _way_out(site, inputs, prove)
+        + _way_out(site, operands, query, keys)
     )
 
 
-def _way_out(site: Site, inputs: Sequence[Signal], prove: Callable[[Prover], "_Proof"]) -> str:
-    """Names the `mask_value` that would work, if some number near the scores is one."""
-    builder, beside = site.builder, (x for y in ancestry(inputs) if len(y.clocks) > 1 for x in y.inputs)
+def _way_out(site: Site, operands: list[_Operand], query: Clock, keys: Clock) -> str:
+    """Names the `mask_value` that would work, if some number that went into the scores is one."""
+    builder, matrices = site.builder, [o for o in operands if len(o.signal.clocks) == 2]
+    beside = (x for y in ancestry([o.signal for o in matrices]) if len(y.clocks) > 1 for x in y.inputs)
     ranges = [site.proved(x) for x in beside if not x.live and jnp.issubdtype(x.dtype, jnp.floating)]
     numbers = {-abs(end) for bound in ranges for end in (bound.least, bound.most)}
+    logits = [_Operand(_logits(o.signal), o.key) for o in matrices]
     for number in sorted(filter(is_weak, numbers))[:4]:
-        if prove(builder.provers_for(number)[-1]).ready() is not None:
+        prover = builder.provers_for(number)[-1]
+        proofs = (_Proof(site, prover, [o], query, keys, "max") for o in logits)
+        if number != builder.mask_value and any(proof.ready() is not None for proof in proofs):
             return (
                 f"Its mask of {number:g} hides a key only while the scores are small beside that. If they "
                 f"are, pass mask_value={number:g}. Otherwise mask with -jnp.inf."
@@ -114,6 +117,16 @@ def _way_out(site: Site, inputs: Sequence[Signal], prove: Callable[[Prover], "_P
         + "Mask the scores before the softmax, with jnp.where or by adding -1e4 or less, and build the mask "
         "from positions (jnp.arange, jnp.tril)."
     )
+
+
+def _logits(weights: Signal) -> Signal:
+    """What `exp(logits - top)` was taken of, if that led to the weights. Otherwise they themselves."""
+    x = weights
+    while earlier := next((y for y in x.inputs if y.live and y.axes == x.axes), None):
+        if [y.operation and y.operation.kind for y in (x, earlier)] == ["exp", "sub"]:
+            return earlier.inputs[0] if earlier.inputs[0].axes == x.axes else weights
+        x = earlier
+    return weights
 
 
 class _Proof:
@@ -128,6 +141,11 @@ class _Proof:
         self.span = prover.horizon * keys.rate + max(keys.extra, 0)
         self.floor: float | None
         self.floor, self.assumed = self._floor() if reduction == "max" else (None, False)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a maximum over scores whose mask is too weak for any sum of weights after it."""
+        return self.floor is not None and self._far().most >= -2 * MODERATE
 
     def ready(self) -> int | None:
         """How ready the result is, or `None` if it needs keys that are arbitrarily far ahead."""
@@ -231,9 +249,10 @@ class _Proof:
     def _floor(self) -> tuple[float, bool]:
         """What the maximum of each row is at least, and whether that is only assumed."""
         (scores,), query, keys = self.operands, self.query, self.keys
-        if self.prover.mask_value is not None:
-            return -2 * self.prover.moderate, True
         ceiling = self._far().most
+        if self.prover.mask_value is not None:
+            # Scores may be scaled down after they are masked.
+            return max(-2 * self.prover.moderate, min(ceiling / 2, 0.4 * WEAKEST_MASK)), True
         if query.rate == keys.rate <= _MOST_ROWS and keys.extra >= query.extra:
             for shift in {0, keys.extra - query.extra}:
                 rows = [Window(query.rate, phase, phase + 1) for phase in range(query.rate)]

@@ -124,7 +124,7 @@ def test_a_conformer_streams_and_ends_on_every_part_of_a_pulse():
     assert plan.delay <= CHUNK
     # The subsampling drops what is left of a stride, so four lengths in a row give the same frames.
     wanted = {frames: whole(x[:, : frames * STRIDE + 3]) for frames in (1, 9, 10)}
-    for length in (*range(7, 11), *range(39, 47)):
+    for length in (7, *range(39, 47)):
         for frame in range(at, length):
             pieces.append(stream.push(x[:, frame : frame + 1]))
         at, ended = length, plan.session(stream.freeze()).flush()

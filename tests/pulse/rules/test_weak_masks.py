@@ -24,6 +24,10 @@ def added(x, fill=-1000.0):
     return jax.nn.softmax(scores(x) + fill * (1 - window(x).astype(x.dtype))) @ x
 
 
+def scaled(x):
+    return jax.nn.softmax(scores(x) / 4 - 1000.0 * ~window(x)) @ x
+
+
 def behind_a_strong_one(x):
     i, j = positions(x)
     return jax.nn.softmax(jnp.where((j <= i)[None], scores(x) - 1000 * (i - j > 3)[None], -jnp.inf)) @ x
@@ -31,7 +35,7 @@ def behind_a_strong_one(x):
 
 @pytest.mark.parametrize(
     ("fn", "mask_value"),
-    [(selected, -1000), (lambda x: added(x, -100.0), -100), (behind_a_strong_one, -1000)],
+    [(scaled, -1000), (lambda x: added(x, -100.0), -100), (behind_a_strong_one, -1000)],
 )
 def test_a_declared_mask_hides_keys_on_both_sides(fn, mask_value):
     x = weight(2, 12, 4)
@@ -42,6 +46,7 @@ def test_a_declared_mask_hides_keys_on_both_sides(fn, mask_value):
     ("fn", "mask_value", "advice"),
     [
         (selected, None, "pass mask_value=-1000"),
+        (scaled, None, "pass mask_value=-1000"),
         (lambda x: added(x, -200.0), -5000, "pass mask_value=-200"),
         (lambda x: added(x, -10.0), -10, "above -100 leaves weight"),
     ],
