@@ -252,7 +252,8 @@ class _Proof:
         ceiling = self._far().most
         if self.prover.mask_value is not None:
             # Scores may be scaled down after they are masked.
-            return max(-2 * self.prover.moderate, min(ceiling / 2, 0.4 * WEAKEST_MASK)), True
+            hides = ceiling < 0.75 * WEAKEST_MASK
+            return max(-2 * self.prover.moderate, ceiling / 2) if hides else -bounds.INF, hides
         if query.rate == keys.rate <= _MOST_ROWS and keys.extra >= query.extra:
             for shift in {0, keys.extra - query.extra}:
                 rows = [Window(query.rate, phase, phase + 1) for phase in range(query.rate)]

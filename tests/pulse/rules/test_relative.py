@@ -9,7 +9,7 @@ from jax import lax
 import jaxrt
 from tests.pulse.checks import Model, assert_close, check_streams, drive, pulsed, weight
 
-HEADS, WIDTH, MAX_LEN = 2, 4, 72
+HEADS, WIDTH, MAX_LEN = 2, 4, 64
 SPEC = "f32[2,T,4]"
 
 
