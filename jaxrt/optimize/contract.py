@@ -18,6 +18,8 @@ class Target:
     """For a pool: the result is mapped over this many lanes with `jax.vmap`, all but its weights."""
     weight_dtype: str | None = None
     compute_dtype: str | None = None
+    closed: bool = False
+    """For a bundle: nothing may be left to XLA, so each operation is a native call or moves no bytes."""
 
 
 @dataclass(frozen=True)
