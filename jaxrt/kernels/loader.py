@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,11 @@ SWITCH = "JAXRT_KERNELS"
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 """The fastest first."""
 
-_FOLDER = Path(__file__).parent / "lib"
+_FOLDER, _NAME = Path(__file__).parent / "lib", "libjaxrt_xla.so"
 _lock = threading.RLock()
-_registered: set[tuple[str, str]] = set()
+
+TARGET = "jaxrt"
+"""The one function that XLA calls. Its attributes say which kernel it is to run."""
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -32,8 +34,8 @@ def instruction_sets() -> tuple[str, ...]:
 def supports(instructions: str) -> bool:
     """Whether kernels are built and the processor has an instruction set, or `"avx512bf16"`."""
     with _lock:
-        runtime = _runtime(_FOLDER)
-    return runtime is not None and bool(runtime.jaxrt_supports(instructions.encode()))
+        library = _library(_FOLDER)
+    return library is not None and bool(library.jaxrt_supports(instructions.encode()))
 
 
 def instruction_set() -> str | None:
@@ -52,19 +54,17 @@ def instruction_set() -> str | None:
 
 def available(family: str) -> bool:
     """Whether the kernels of `csrc/FAMILY.cc` can be called."""
-    instructions = instruction_set()
     with _lock:
-        return instructions is not None and _library(_FOLDER, family, instructions) is not None
+        return instruction_set() is not None and _is_registered(_FOLDER) and _has(_FOLDER, family)
 
 
 def status() -> str:
     """One line that says which path is active on the CPU, and why."""
     instructions = instruction_set()
-    families = [path.name.removeprefix("lib").rpartition("_")[0] for path in _FOLDER.glob("*_portable.so")]
-    if any([available(family) for family in families]):  # noqa: C419 (each must be given its chance to warn)
+    if available("machine"):
         products = " with bfloat16 products" if instructions == "avx512" and supports("avx512bf16") else ""
         return f"native kernels for {instructions}{products}"
-    if not families:
+    if not (_FOLDER / _NAME).exists():
         return "XLA alone: jaxrt was installed without a C++ compiler, so it has no native kernels"
     if os.environ.get(SWITCH, "").strip().lower() == "off":
         return f"XLA alone: {SWITCH} is off"
@@ -84,75 +84,64 @@ def call(
 
     `aliases` maps an operand's position to that of the result that overwrites it.
     """
-    run: Callable[..., Any] = jax.ffi.ffi_call(
-        register(family, kernel), results, input_output_aliases=dict(aliases or {}), vmap_method=vmap_method
-    )
-    return run(*operands, **attributes)
-
-
-def register(family: str, kernel: str) -> str:
-    """Makes a kernel of an `available` family known to XLA, and returns the name that it has there."""
-    instructions = instruction_set()
-    if instructions is None or not available(family):
+    if not available(family):
         raise Error(f"The native `{family}` kernels cannot be called. The CPU runs on {status()}.")
+    return call_named(f"{family}.{kernel}", results, operands, aliases, vmap_method, attributes)
+
+
+def call_named(
+    kernel: str,
+    results: Any,
+    operands: Sequence[Any],
+    aliases: Mapping[int, int] | None,
+    vmap_method: str | None,
+    attributes: Mapping[str, Any],
+) -> Any:
+    run: Callable[..., Any] = jax.ffi.ffi_call(
+        TARGET, results, input_output_aliases=dict(aliases or {}), vmap_method=vmap_method
+    )
+    return run(*operands, kernel=kernel, instructions=instruction_set(), **attributes)
+
+
+def function(name: str) -> Any:
+    """A plain C function, `jaxrt_NAME`, which a kernel's file exports."""
     with _lock:
-        _registered.add((family, kernel))
-        return _register(_library(_FOLDER, family, instructions), family, kernel, instructions)
-
-
-def registered() -> list[tuple[str, str]]:
-    """What another process must `register` to load any program that was compiled here as things are now."""
-    with _lock:
-        return [(family, kernel) for family, kernel in sorted(_registered) if available(family)]
-
-
-def function(family: str, name: str, instructions: str) -> Any:
-    """A plain C function, `jaxrt_NAME`, of a family that was `available` for these instructions."""
-    with _lock:
-        library = _library(_FOLDER, family, instructions)
+        library = _library(_FOLDER)
     if library is None:
-        raise Error(f"The native `{family}` kernels cannot be loaded. The CPU runs on {status()}.")
+        raise Error(f"The native kernels cannot be loaded. The CPU runs on {status()}.")
     return library[f"jaxrt_{name}"]
 
 
 @functools.cache
-def _runtime(folder: Path) -> ctypes.CDLL | None:
-    path = folder / "libjaxrt_runtime.so"
-    if not path.exists():
+def _library(folder: Path) -> ctypes.CDLL | None:
+    if not (folder / _NAME).exists():
         return None
     try:
-        runtime = ctypes.CDLL(str(path))
-        runtime.jaxrt_supports.restype = ctypes.c_bool
+        library = ctypes.CDLL(str(folder / _NAME))
+        library.jaxrt_supports.restype = library.jaxrt_has_family.restype = ctypes.c_bool
     except (OSError, AttributeError) as error:
-        _warn_once(folder, str(error))
-        return None
-    return runtime
-
-
-@functools.cache
-def _library(folder: Path, family: str, instructions: str) -> ctypes.CDLL | None:
-    path = folder / f"lib{family}_{instructions}.so"
-    if not path.exists():
-        return None
-    try:
-        # Until the backend is up, JAX only queues a handler, and a refusal would then break the backend.
-        jax.devices("cpu")
-        library = ctypes.CDLL(str(path))
-        _register(library, family, "probe", instructions)
-    except (OSError, AttributeError, RuntimeError) as error:
         _warn_once(folder, str(error))
         return None
     return library
 
 
 @functools.cache
-def _register(library: ctypes.CDLL, family: str, kernel: str, instructions: str) -> str:
-    target = f"jaxrt_{family}_{kernel}_{instructions}"
-    handler = jax.ffi.pycapsule(library[f"jaxrt_{kernel}"])
-    if hasattr(library, f"jaxrt_{kernel}_is_stateful"):
-        handler = {"instantiate": handler, "execute": handler}
-    jax.ffi.register_ffi_target(target, handler, platform="cpu")
-    return target
+def _is_registered(folder: Path) -> bool:
+    try:
+        # Until the backend is up, JAX only queues a handler, and a refusal would then break the backend.
+        jax.devices("cpu")
+        handler = jax.ffi.pycapsule(function("xla_call"))
+        jax.ffi.register_ffi_target(TARGET, {"instantiate": handler, "execute": handler}, platform="cpu")
+    except (AttributeError, RuntimeError) as error:
+        _warn_once(folder, str(error))
+        return False
+    return True
+
+
+@functools.cache
+def _has(folder: Path, family: str) -> bool:
+    library = _library(folder)
+    return library is not None and bool(library.jaxrt_has_family(family.encode()))
 
 
 _warned: set[Path] = set()

@@ -58,11 +58,9 @@ def test_an_install_without_kernels_runs_on_xla_without_a_warning(folder):
 
 
 @built
-@pytest.mark.parametrize("broken", ["lib*.so", "lib*_[ap]*.so"])
-def test_libraries_that_do_not_load_are_left_unused_with_one_warning(folder, broken):
+def test_libraries_that_do_not_load_are_left_unused_with_one_warning(folder):
     real, copy = folder
-    shutil.copy(real / "libjaxrt_runtime.so", copy)
-    for path in real.glob(broken):
+    for path in real.glob("lib*.so"):
         (copy / path.name).write_bytes(b"built for something else")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -17,8 +17,7 @@ template <class T> struct Laned {
 
   // Checks `rows` rows of `depth` elements, `step` apart from `offset` on.
   void check(int64_t offset, int64_t rows, int64_t step, int64_t depth) const {
-    require(offset >= 0 && step >= 0 && offset <= size && step <= size &&
-                offset + __int128(rows - 1) * step + depth <= size,
+    require(offset >= 0 && offset <= size && offset + times(rows - 1, step) + depth <= size,
             "a head lies outside its buffer");
   }
 };
@@ -27,7 +26,7 @@ class Attention {
  public:
   explicit Attention(const Call& call) : Attention(call, call.scalar("lanes"), call.array("mapped")) {}
 
-  int64_t head_count() const { return lanes_ * heads_; }
+  int64_t head_count() const { return times(lanes_, heads_); }
   const Geometry& geometry() const { return g_; }
 
   Head head(int64_t index) const {
@@ -44,18 +43,19 @@ class Attention {
 
   void attend_many(const Call& call) const {
     const int64_t blocks = ceil_div(g_.queries, kBlock);
-    call.parallel(head_count() * blocks, [&](int64_t task) {
-      QueryBlock(g_, head(task / blocks), task % blocks * kBlock).attend();
+    call.parallel(times(head_count(), blocks), QueryBlock::bytes(g_), [&](int64_t task, Worker& worker) {
+      QueryBlock(g_, head(task / blocks), task % blocks * kBlock, worker.memory).attend();
     });
   }
 
   void attend_few(const Call& call) const {
-    int64_t runs = 0;
-    for (int64_t lane = 0; lane < lanes_; ++lane) runs = std::max(runs, ceil_div(filled(lane), kRun));
     // Partial results are [lanes, runs, heads, queries], the order in which a cache is best read.
-    const int64_t size = partial_size(g_), run_size = heads_ * g_.queries * size;
-    static thread_local Scratch scratch;
-    float* partials = scratch.get<float>(lanes_ * runs * run_size);
+    const int64_t size = partial_size(g_), run_size = times(times(heads_, g_.queries), size);
+    float* partials = call.shared<float>(times(times(lanes_, ceil_div(g_.keys, kRun)), run_size));
+    int64_t runs = 0;
+    call.once([&] {
+      for (int64_t lane = 0; lane < lanes_; ++lane) runs = std::max(runs, ceil_div(filled(lane), kRun));
+    });
 
     const int64_t work = g_.queries * kRun * (g_.depth + g_.value_depth);
     for_each(call, head_count() * runs, work, [&](int64_t task) {
@@ -90,6 +90,7 @@ class Attention {
     const Span<int64_t> n = call.array("geometry");
     g_ = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], call.scalar<float>("scale")};
     require(std::min({g_.queries, g_.keys, g_.depth, g_.value_depth, heads_}) > 0, "a size is not positive");
+    require(std::max({g_.queries, g_.keys, g_.depth, g_.value_depth}) <= INT32_MAX, "a size is too large");
     require(g_.mask_queries == 1 || g_.mask_queries == g_.queries, "the mask does not fit the queries");
     require(g_.k_stride == 1 || g_.k_depth_stride == 1, "the keys are contiguous along neither axis");
     require(filled_.size == 1, "each lane needs one count of filled keys");

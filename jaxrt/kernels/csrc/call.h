@@ -1,4 +1,4 @@
-// One call of a kernel from XLA: its checked buffers, its attributes and its threads.
+// One call of a kernel: its checked buffers, its attributes and its threads.
 //
 //   JAXRT_KERNEL(twice) {
 //     const Buffer x = call.input(0), y = call.output(0);
@@ -8,46 +8,81 @@
 //     call.parallel(x.size(), [&](int64_t i) { to[i] = 2 * from[i]; });
 //   }
 //
-// This uses XLA's C interface, which compiles in a fraction of the time that its C++ one takes.
+// A bundle rehearses each call when it opens: every pointer is then null, and no task runs. So outside its
+// tasks a kernel touches no data, makes all of its checks, and asks for the same memory whatever the data.
+// Tasks cannot fail. They take attributes as checked, and trust nothing that they read from a buffer.
+// Only the state of a JAXRT_PREPARED_KERNEL may allocate. List a new kernel in runtime/kernels.cc.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
-#include <new>
-#include <stdexcept>
-#include <string>
+#include <memory>
 #include <string_view>
+#include <type_traits>
+#include <vector>
 
 #include "dtypes.h"
-#include "runtime/runtime.h"
+#include "runtime/abi.h"
 
 namespace jaxrt {
 
-// Ends the kernel with an error that reaches Python. Check everything before `Call::parallel`.
 inline void require(bool condition, const char* problem) {
-  if (__builtin_expect(!condition, 0)) throw std::invalid_argument(problem);
+  if (__builtin_expect(!condition, 0)) throw jaxrt_refusal{problem};
 }
 
-template <class T> inline constexpr XLA_FFI_DataType kDtype = XLA_FFI_DataType_INVALID;
-template <> inline constexpr XLA_FFI_DataType kDtype<bool> = XLA_FFI_DataType_PRED;
-template <> inline constexpr XLA_FFI_DataType kDtype<int8_t> = XLA_FFI_DataType_S8;
-template <> inline constexpr XLA_FFI_DataType kDtype<uint8_t> = XLA_FFI_DataType_U8;
-template <> inline constexpr XLA_FFI_DataType kDtype<int32_t> = XLA_FFI_DataType_S32;
-template <> inline constexpr XLA_FFI_DataType kDtype<uint32_t> = XLA_FFI_DataType_U32;
-template <> inline constexpr XLA_FFI_DataType kDtype<int64_t> = XLA_FFI_DataType_S64;
-template <> inline constexpr XLA_FFI_DataType kDtype<uint64_t> = XLA_FFI_DataType_U64;
-template <> inline constexpr XLA_FFI_DataType kDtype<float> = XLA_FFI_DataType_F32;
-template <> inline constexpr XLA_FFI_DataType kDtype<double> = XLA_FFI_DataType_F64;
-template <> inline constexpr XLA_FFI_DataType kDtype<BFloat16> = XLA_FFI_DataType_BF16;
-template <> inline constexpr XLA_FFI_DataType kDtype<Float16> = XLA_FFI_DataType_F16;
+template <class T> inline constexpr jaxrt_dtype kDtype = {};
+template <> inline constexpr jaxrt_dtype kDtype<bool> = JAXRT_BOOL;
+template <> inline constexpr jaxrt_dtype kDtype<char> = JAXRT_U8;
+template <> inline constexpr jaxrt_dtype kDtype<int8_t> = JAXRT_I8;
+template <> inline constexpr jaxrt_dtype kDtype<uint8_t> = JAXRT_U8;
+template <> inline constexpr jaxrt_dtype kDtype<int16_t> = JAXRT_I16;
+template <> inline constexpr jaxrt_dtype kDtype<uint16_t> = JAXRT_U16;
+template <> inline constexpr jaxrt_dtype kDtype<int32_t> = JAXRT_I32;
+template <> inline constexpr jaxrt_dtype kDtype<uint32_t> = JAXRT_U32;
+template <> inline constexpr jaxrt_dtype kDtype<int64_t> = JAXRT_I64;
+template <> inline constexpr jaxrt_dtype kDtype<uint64_t> = JAXRT_U64;
+template <> inline constexpr jaxrt_dtype kDtype<float> = JAXRT_F32;
+template <> inline constexpr jaxrt_dtype kDtype<double> = JAXRT_F64;
+template <> inline constexpr jaxrt_dtype kDtype<BFloat16> = JAXRT_BF16;
+template <> inline constexpr jaxrt_dtype kDtype<Float16> = JAXRT_F16;
+
+inline int64_t item_bytes(jaxrt_dtype dtype) {
+  constexpr int8_t kBytes[] = {0, 4, 8, 2, 2, 1, 1, 2, 4, 8, 1, 2, 4, 8, 8, 16};
+  return kBytes[dtype];
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// No buffer has more elements, and no working memory more bytes.
+inline constexpr int64_t kMostSize = int64_t{1} << 40;
+
+// The product of sizes that a file may have made up.
+inline int64_t times(int64_t a, int64_t b) {
+  int64_t product;
+  require(a >= 0 && b >= 0 && !__builtin_mul_overflow(a, b, &product) && product <= kMostSize,
+          "a size is out of range");
+  return product;
+}
+
+// A std::vector whose code belongs to this instruction set, even for a `T` that others use.
+template <class T> struct Allocator : std::allocator<T> {
+  Allocator() = default;
+  template <class U> Allocator(const Allocator<U>&) {}
+  template <class U> struct rebind {
+    using other = Allocator<U>;
+  };
+};
+template <class T> using Vector = std::vector<T, Allocator<T>>;
 
 // A dense row-major array.
 class Buffer {
  public:
-  explicit Buffer(const XLA_FFI_Buffer* raw) : raw_(raw) {}
+  explicit Buffer(const jaxrt_buffer* raw) : raw_(raw) {}
 
   int64_t rank() const { return raw_->rank; }
+  jaxrt_dtype dtype() const { return raw_->dtype; }
 
   // A negative axis counts from the end.
   int64_t dim(int64_t axis) const {
@@ -75,7 +110,7 @@ class Buffer {
   }
 
  private:
-  const XLA_FFI_Buffer* raw_;
+  const jaxrt_buffer* raw_;
 };
 
 template <class T> struct Span {
@@ -90,126 +125,96 @@ template <class T> struct Span {
   }
 };
 
+using Worker = jaxrt_worker;
+
 class Call {
  public:
-  explicit Call(const XLA_FFI_CallFrame* frame) : frame_(frame) {}
+  explicit Call(const jaxrt_call& raw) : raw_(raw) {}
 
-  const XLA_FFI_CallFrame* frame() const { return frame_; }
-
-  int64_t inputs() const { return frame_->args.size; }
-  int64_t outputs() const { return frame_->rets.size; }
+  int64_t inputs() const { return raw_.inputs; }
+  int64_t outputs() const { return raw_.outputs; }
 
   Buffer input(int64_t i) const {
     require(0 <= i && i < inputs(), "an input is missing");
-    return Buffer(static_cast<const XLA_FFI_Buffer*>(frame_->args.args[i]));
+    return Buffer(raw_.buffers + i);
   }
 
   Buffer output(int64_t i) const {
     require(0 <= i && i < outputs(), "an output is missing");
-    return Buffer(static_cast<const XLA_FFI_Buffer*>(frame_->rets.rets[i]));
+    return Buffer(raw_.buffers + inputs() + i);
   }
 
   // From Python, an int is an int64_t, a bool a bool, and a np.float32 a float.
   template <class T = int64_t> T scalar(std::string_view name) const {
-    const auto* found = static_cast<const XLA_FFI_Scalar*>(attribute(name, XLA_FFI_AttrType_SCALAR));
-    require(found->dtype == kDtype<T>, "an attribute has the wrong dtype");
-    return *static_cast<const T*>(found->value);
+    if constexpr (std::is_same_v<T, bool>) return find<uint8_t>(name, JAXRT_BOOL)[0] != 0;
+    else return array<T>(name)[0];
   }
 
   // From Python, a NumPy vector of that dtype.
-  template <class T = int64_t> Span<T> array(std::string_view name) const {
-    const auto* found = static_cast<const XLA_FFI_Array*>(attribute(name, XLA_FFI_AttrType_ARRAY));
-    require(found->dtype == kDtype<T>, "an attribute has the wrong dtype");
-    return {static_cast<const T*>(found->data), static_cast<int64_t>(found->size)};
-  }
+  template <class T = int64_t> Span<T> array(std::string_view name) const { return find<T>(name, kDtype<T>); }
 
   std::string_view text(std::string_view name) const {
-    const auto* found = static_cast<const XLA_FFI_ByteSpan*>(attribute(name, XLA_FFI_AttrType_STRING));
-    return {found->ptr, found->len};
+    const Span<char> found = array<char>(name);
+    return {found.data, static_cast<size_t>(found.size)};
   }
 
-  int threads() const { return jaxrt_threads(frame_); }
+  int threads() const { return raw_.host->threads; }
 
-  // Runs task(i) for each i below `count`. Each thread starts on its own run of neighbouring tasks.
+  // Working memory for all tasks, aligned to a cache line. A call may ask once.
+  template <class T> T* shared(int64_t count) const {
+    return static_cast<T*>(raw_.host->shared(raw_.host, times(count, sizeof(T))));
+  }
+
+  // Runs task(i, worker) for each i below `count`, where `worker.memory` has `bytes`. Each thread starts on
+  // its own run of neighbouring tasks.
+  template <class Task> void parallel(int64_t count, int64_t bytes, const Task& task) const {
+    const auto run = [](const void* f, int64_t i, Worker& worker) { (*static_cast<const Task*>(f))(i, worker); };
+    raw_.host->parallel(raw_.host, count, times(bytes, 1), run, &task);
+  }
+
   template <class Task> void parallel(int64_t count, const Task& task) const {
-    if (count == 1) return task(0);
-    const auto run = [](const void* closure, int64_t i) { (*static_cast<const Task*>(closure))(i); };
-    if (!jaxrt_parallel(frame_, count, run, &task)) throw std::runtime_error("a task failed");
+    parallel(count, 0, [&](int64_t i, Worker&) { task(i); });
+  }
+
+  template <class Task> void once(const Task& task) const {
+    parallel(1, 0, [&](int64_t, Worker&) { task(); });
   }
 
  private:
-  const void* attribute(std::string_view name, XLA_FFI_AttrType type) const {
-    const XLA_FFI_Attrs& all = frame_->attrs;
-    for (int64_t i = 0; i < all.size; ++i) {
-      if (all.types[i] == type && name == std::string_view(all.names[i]->ptr, all.names[i]->len)) {
-        return all.attrs[i];
-      }
+  template <class T> Span<T> find(std::string_view name, jaxrt_dtype dtype) const {
+    for (const jaxrt_attribute* a = raw_.attributes; a < raw_.attributes + raw_.attribute_count; ++a) {
+      if (name != std::string_view(a->name, a->name_size)) continue;
+      require(a->dtype == dtype, "an attribute has the wrong dtype");
+      return {static_cast<const T*>(a->data), a->size};
     }
-    throw std::invalid_argument("the attribute `" + std::string(name) + "` is missing");
+    throw jaxrt_refusal{"an attribute is missing"};
   }
 
-  const XLA_FFI_CallFrame* frame_;
+  const jaxrt_call& raw_;
 };
-
-// Working memory that only grows, aligned to a cache line. Declare it `static thread_local`.
-class Scratch {
- public:
-  Scratch() = default;
-  Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data_, kAlignment); }
-
-  // Room for `count` values. What an earlier call returned is no longer valid.
-  template <class T> T* get(int64_t count) {
-    const size_t bytes = count * sizeof(T);
-    if (bytes > bytes_) {
-      void* larger = operator new(bytes, kAlignment);
-      operator delete(data_, kAlignment);
-      data_ = larger;
-      bytes_ = bytes;
-    }
-    return static_cast<T*>(data_);
-  }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  void* data_ = nullptr;
-  size_t bytes_ = 0;
-};
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-inline XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, const char* name, void (*kernel)(const Call&)) {
-  if (frame->extension_start != nullptr && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    // Only the oldest parts of the interface are used, so headers newer than jaxlib do no harm.
-    const int minor = std::min(XLA_FFI_API_MINOR, frame->api->api_version.minor_version);
-    XLA_FFI_Metadata* metadata =
-        reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
-    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, minor};
-    metadata->traits = 0;
-    metadata->state_type_id = XLA_FFI_UNKNOWN_TYPE_ID;
-    return nullptr;
-  }
-  try {
-    kernel(Call(frame));
-    return nullptr;
-  } catch (const std::exception& error) {
-    const std::string message = std::string("jaxrt kernel `") + name + "`: " + error.what();
-    XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message.c_str(),
-                                   XLA_FFI_Error_Code_INVALID_ARGUMENT};
-    return frame->api->XLA_FFI_Error_Create(&args);
-  }
-}
 
 }  // namespace jaxrt
 
-// Defines the kernel that Python calls by `name`. Its body sees `call`.
-#define JAXRT_KERNEL(name)                                             \
-  static void name##_kernel(const jaxrt::Call& call);                  \
-  JAXRT_EXPORT XLA_FFI_Error* jaxrt_##name(XLA_FFI_CallFrame* frame) { \
-    return jaxrt::handle(frame, #name, name##_kernel);                 \
-  }                                                                    \
-  static void name##_kernel(const jaxrt::Call& call)
+#define JAXRT_EXPORT extern "C" JAXRT_API
 
-// Does nothing. The loader registers it to learn whether jaxlib accepts this library.
-JAXRT_KERNEL(probe) {}
+// Defines the kernel that Python calls by `name`. Its body sees `call`. Use it outside any namespace.
+#define JAXRT_KERNEL(name)                                                                                \
+  static void name##_body(const jaxrt::Call& call);                                                       \
+  static void name##_run(const jaxrt_call& raw) { name##_body(jaxrt::Call(raw)); }                        \
+  namespace jaxrt {                                                                                       \
+  extern const jaxrt_kernel name##_kernel = {name##_run, nullptr, nullptr};                               \
+  }                                                                                                       \
+  static void name##_body(const jaxrt::Call& call)
+
+// The body also sees `state`, a `State(call)` that was built once, from the attributes alone.
+#define JAXRT_PREPARED_KERNEL(name, State)                                                                \
+  static void name##_body(const jaxrt::Call& call, const State& state);                                   \
+  static void name##_run(const jaxrt_call& raw) {                                                         \
+    name##_body(jaxrt::Call(raw), *static_cast<const State*>(raw.state));                                 \
+  }                                                                                                       \
+  static void* name##_prepare(const jaxrt_call& raw) { return new State(jaxrt::Call(raw)); }              \
+  static void name##_release(void* state) { delete static_cast<State*>(state); }                          \
+  namespace jaxrt {                                                                                       \
+  extern const jaxrt_kernel name##_kernel = {name##_run, name##_prepare, name##_release};                 \
+  }                                                                                                       \
+  static void name##_body(const jaxrt::Call& call, const State& state)

@@ -85,7 +85,9 @@ JAXRT_KERNEL(rotate) {
 JAXRT_KERNEL(hold) {
   const jaxrt::Buffer input = call.input(0), output = call.output(0);
   jaxrt::require(output.size() == input.size(), "x differs from the result in size");
-  std::copy_n(input.data<float>(), input.size(), output.data<float>());
+  const float* from = input.data<float>();
+  float* to = output.data<float>();
+  call.once([&] { std::copy_n(from, input.size(), to); });
 }
 
 // There is one start for each index into the first axes, which are lanes.
@@ -95,7 +97,7 @@ JAXRT_KERNEL(write) {
   const int64_t axis = call.scalar("axis");
   require(0 <= axis && axis < whole.rank() && part.rank() == whole.rank() && starts.rank() <= axis,
           "the axis does not fit the operands");
-  require(call.input(0).bytes() == whole.bytes(), "the result must overwrite the operand");
+  require(call.input(0).size() == whole.size(), "the operand differs from the result in size");
   int64_t outer = 1, inner = 1;
   for (int64_t a = 0; a < whole.rank(); ++a) {
     require(a == axis ? part.dim(a) <= whole.dim(a) : part.dim(a) == whole.dim(a), "the part does not fit");
@@ -104,10 +106,13 @@ JAXRT_KERNEL(write) {
   }
   const int64_t frames = whole.dim(axis), count = part.dim(axis);
   const int32_t* start = starts.data<int32_t>();
-  const float* from = part.data<float>();
+  const float *from = part.data<float>(), *old = call.input(0).data<float>();
   float* to = whole.data<float>();
-  for (int64_t i = 0; i < outer; ++i) {
-    const int64_t first = std::clamp<int64_t>(start[i / (outer / starts.size())], 0, frames - count);
-    std::copy_n(from + i * count * inner, count * inner, to + (i * frames + first) * inner);
-  }
+  call.once([&] {
+    if (old != to) std::copy_n(old, whole.size(), to);
+    for (int64_t i = 0; i < outer && count * inner > 0; ++i) {
+      const int64_t first = std::clamp<int64_t>(start[i / (outer / starts.size())], 0, frames - count);
+      std::copy_n(from + i * count * inner, count * inner, to + (i * frames + first) * inner);
+    }
+  });
 }

@@ -85,13 +85,12 @@ def _through(
 
 
 def _stored(compiled: Compiled) -> Any:
-    return replace(compiled, executable=None), serialize(compiled.executable), loader.registered()
+    return replace(compiled, executable=None), serialize(compiled.executable)
 
 
 def _loaded(stored: Any, weights: Weights, packing: Packing) -> _Made:
-    compiled, (code, takes, gives), calls = stored
-    for family, kernel in calls:
-        loader.register(family, kernel)
+    compiled, (code, takes, gives) = stored
+    loader.available("machine")  # This makes the kernels known to XLA.
     (device,) = packing.placement.whole.device_set
     with ThreadPoolExecutor(1) as thread:
         loading = thread.submit(deserialize_and_load, code, takes, gives, device.client, [device])

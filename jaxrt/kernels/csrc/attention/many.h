@@ -64,10 +64,13 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
 
 class QueryBlock {
  public:
-  QueryBlock(const Geometry& g, const Head& head, int64_t first)
+  static int64_t bytes(const Geometry& g) {
+    return times(std::max(g.depth, g.value_depth) + g.keys, kBlock * sizeof(float));
+  }
+
+  QueryBlock(const Geometry& g, const Head& head, int64_t first, char* memory)
       : g_(g), head_(head), first_(first), count_(std::min<int64_t>(kBlock, g.queries - first)) {
-    static thread_local Scratch scratch;
-    columns_ = scratch.get<float>((std::max(g.depth, g.value_depth) + head.keys) * kBlock);
+    columns_ = reinterpret_cast<float*>(memory);
     scores_ = columns_ + std::max(g.depth, g.value_depth) * kBlock;
   }
 

@@ -4,8 +4,6 @@
 // `seek`, in order. jaxrt/kernels/machine/assemble.py writes what this file reads.
 #pragma once
 
-#include <vector>
-
 #include "call.h"
 #include "machine/opcodes.h"
 
@@ -23,9 +21,9 @@ class Program {
     declare(words.size, false);
     declare(arena = call.scalar("arena"), true);
 
-    const std::vector<const Opcode*> opcodes = look_up(call.text("opcodes"));
+    const Vector<const Opcode*> opcodes = look_up(call.text("opcodes"));
     Reader code{call.array<int32_t>("code")};
-    std::vector<Body> open;
+    Vector<Body> open;
     while (code.position < code.words.size) {
       const uint32_t number = code.next();
       require(number < opcodes.size(), "an opcode is out of range");
@@ -48,9 +46,9 @@ class Program {
   };
 
   int64_t inputs, outputs, arena;
-  std::vector<Extent> buffers;
-  std::vector<Whole> constants;
-  std::vector<Step> steps;
+  Vector<Extent> buffers;
+  Vector<Whole> constants;
+  Vector<Step> steps;
 
  private:
   static constexpr size_t kDeepestBody = 256;
@@ -71,8 +69,8 @@ class Program {
     buffers.push_back({size, writable});
   }
 
-  static std::vector<const Opcode*> look_up(std::string_view names) {
-    std::vector<const Opcode*> opcodes;
+  static Vector<const Opcode*> look_up(std::string_view names) {
+    Vector<const Opcode*> opcodes;
     while (!names.empty()) {
       const std::string_view name = names.substr(0, names.find(' '));
       const auto named = [&](const Opcode& opcode) { return opcode.name == name; };
