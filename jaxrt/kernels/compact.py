@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrt.kernels import loader
-from jaxrt.kernels.panels import CHUNK, WIDTHS, packed_shape
+from jaxrt.kernels.panels import CHUNK, WIDTH, packed_shape
 from jaxrt.kernels.primitive import apply, define, floats
 from jaxrt.tensor.memory import lasting_bytes
 
@@ -25,33 +25,29 @@ def pays() -> bool:
     return loader.instruction_set() != "portable" and loader.available(FAMILY)
 
 
-def size(depth: int, columns: int, instructions: str) -> int:
+def size(depth: int, columns: int) -> int:
     """How many 32-bit words a compact matrix has."""
-    panels, pairs, width, _ = packed_shape(depth, columns, jnp.bfloat16, WIDTHS[instructions])
+    panels, pairs, width, _ = packed_shape(depth, columns, jnp.bfloat16)
     return panels * width * (1 + pairs * 3 // 4) + panels + 1 + 2 * (depth * columns // _RARITY + 8)
 
 
-def compress(matrix: NDArray[Any], instructions: str) -> NDArray[np.uint32] | None:
+def compress(matrix: NDArray[Any]) -> NDArray[np.uint32] | None:
     """A bfloat16 `[depth, columns]` of any strides, or `None` if too many values are far below the rest."""
     if matrix.dtype != jnp.bfloat16:
         raise TypeError(f"Only bfloat16 matrices can be compact, and this one is {matrix.dtype}.")
     depth, columns = matrix.shape
-    if depth * WIDTHS[instructions] >= 1 << 31:  # An exception's place would not fit its word.
+    if depth * WIDTH >= 1 << 31:  # An exception's place would not fit its word.
         return None
-    words = lasting_bytes(4 * size(depth, columns, instructions)).view(np.uint32)
+    words = lasting_bytes(4 * size(depth, columns)).view(np.uint32)
     strides = (stride // matrix.itemsize for stride in matrix.strides)
-    return (
-        words
-        if _call("compress", instructions, matrix, depth, columns, *strides, words, words.size)
-        else None
-    )
+    return words if _call("compress", matrix, depth, columns, *strides, words, words.size) else None
 
 
-def expand(words: NDArray[np.uint32], depth: int, columns: int, instructions: str) -> NDArray[Any]:
+def expand(words: NDArray[np.uint32], depth: int, columns: int) -> NDArray[Any]:
     """The matrix as `panels.pack` would give it, but for the values of its padding."""
-    packed = np.empty(packed_shape(depth, columns, jnp.bfloat16, WIDTHS[instructions]), jnp.bfloat16)
+    packed = np.empty(packed_shape(depth, columns, jnp.bfloat16), jnp.bfloat16)
     words = np.ascontiguousarray(words, np.uint32)
-    if not _call("expand", instructions, words, words.size, len(packed), -(-depth // CHUNK), packed):
+    if not _call("expand", words, words.size, len(packed), -(-depth // CHUNK), packed):
         raise ValueError(f"{words.size} words are too few for a compact matrix of {depth} by {columns}.")
     return packed
 
@@ -61,8 +57,8 @@ def take_columns(words: Any, indices: Any, depth: int, columns: int) -> jax.Arra
     return apply(_columns, words, indices, depth=depth, columns=columns)
 
 
-def _call(name: str, instructions: str, *arguments: NDArray[Any] | int) -> bool:
-    function = loader.function(FAMILY, name, instructions)
+def _call(name: str, *arguments: NDArray[Any] | int) -> bool:
+    function = loader.function(FAMILY, name, loader.instruction_set() or "portable")
     function.restype = ctypes.c_bool
     return bool(
         function(

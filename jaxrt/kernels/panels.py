@@ -7,46 +7,37 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrt.kernels.loader import instruction_set
-
 CHUNK = 16
-WIDTHS = {"avx512": 32, "avx2": 16, "portable": 8}
-"""The columns in a panel, for each instruction set."""
+WIDTH = 32
+"""The columns in a panel, on every instruction set."""
 
 
-def panel_width() -> int:
-    """The columns in a panel, for the instruction set in use."""
-    return WIDTHS[instruction_set() or "portable"]
-
-
-def packed_shape(depth: int, columns: int, dtype: Any, width: int) -> tuple[int, int, int, int]:
-    """`[panels, depth / pair, width, pair]`, with room for padding."""
+def packed_shape(depth: int, columns: int, dtype: Any) -> tuple[int, int, int, int]:
+    """`[panels, depth / pair, WIDTH, pair]`, with room for padding."""
     pair = 2 if dtype == jnp.bfloat16 else 1
-    return -(-columns // width), -(-depth // CHUNK) * CHUNK // pair, width, pair
+    return -(-columns // WIDTH), -(-depth // CHUNK) * CHUNK // pair, WIDTH, pair
 
 
-def pack(matrix: jax.Array, width: int) -> jax.Array:
+def pack(matrix: jax.Array) -> jax.Array:
     """`[depth, columns]` in its `packed_shape`, padded with zeros."""
     depth, columns = matrix.shape
-    panels, pairs, _, pair = packed_shape(depth, columns, matrix.dtype, width)
+    panels, pairs, _, pair = packed_shape(depth, columns, matrix.dtype)
 
     def arrange(bits: jax.Array) -> jax.Array:
-        padded = jnp.pad(bits, ((0, pairs * pair - depth), (0, panels * width - columns)))
-        return padded.reshape(pairs, pair, panels, width).transpose(2, 0, 3, 1)
+        padded = jnp.pad(bits, ((0, pairs * pair - depth), (0, panels * WIDTH - columns)))
+        return padded.reshape(pairs, pair, panels, WIDTH).transpose(2, 0, 3, 1)
 
     return on_bits(arrange, matrix)
 
 
 def unpack(packed: jax.Array, depth: int, columns: int) -> jax.Array:
     """The inverse of `pack`."""
-    panels, _, width, _ = packed.shape
-    return on_bits(lambda x: x.transpose(1, 3, 0, 2).reshape(-1, panels * width)[:depth, :columns], packed)
+    return on_bits(lambda x: x.transpose(1, 3, 0, 2).reshape(-1, len(x) * WIDTH)[:depth, :columns], packed)
 
 
 def take_columns(packed: jax.Array, columns: jax.Array, depth: int) -> jax.Array:
     """`unpack(packed).T[columns]`, for columns that exist, without unpacking the rest."""
-    width = packed.shape[2]
-    panel, place = lax.div(columns, jnp.int32(width)), lax.rem(columns, jnp.int32(width))
+    panel, place = lax.div(columns, jnp.int32(WIDTH)), lax.rem(columns, jnp.int32(WIDTH))
     taken = packed.at[panel, :, place].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return taken.reshape(*columns.shape, -1)[..., :depth]
 

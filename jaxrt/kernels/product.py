@@ -35,6 +35,7 @@ class Epilogue:
 
 
 def has_bfloat16_products() -> bool:
+    """Whether a `narrow` product is faster than a plain one. It rounds alike on every processor."""
     return loader.instruction_set() == "avx512" and loader.supports("avx512bf16")
 
 
@@ -43,7 +44,7 @@ def product(x: Any, *arrays: Any, epilogues: Sequence[Epilogue], narrow: bool = 
 
     `arrays` has, for each epilogue in turn, its matrices, packed or compact, and then its operands. An
     operand is one row `[columns]`, or has the result's shape. `narrow` rounds x to bfloat16, and needs
-    bfloat16 matrices and `has_bfloat16_products`.
+    bfloat16 matrices.
     """
     starts = (ALONE,) * (1 + len(arrays))
     return list(_product.bind(x, *arrays, epilogues=tuple(epilogues), narrow=narrow, starts=starts))

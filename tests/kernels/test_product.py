@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxrt import kernels
 from jaxrt.kernels import panels
-from jaxrt.kernels.product import OPERATIONS, Epilogue, has_bfloat16_products, product
+from jaxrt.kernels.product import OPERATIONS, Epilogue, product
 from tests.optimize.passes import normal
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8]
@@ -16,9 +16,7 @@ DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8]
 
 def multiplied(x, matrix, *operands, narrow=False, **epilogue):
     epilogues = [Epilogue(matrix.shape[1], operands=len(operands), **epilogue)]
-    return product(
-        x, panels.pack(matrix, panels.panel_width()), *operands, epilogues=epilogues, narrow=narrow
-    )[0]
+    return product(x, panels.pack(matrix), *operands, epilogues=epilogues, narrow=narrow)[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -71,10 +69,16 @@ def test_nan_and_infinity_reach_only_their_own_row_or_column(instructions, dtype
     )
 
 
+def test_a_bfloat16_product_rounds_x_to_the_nearest_and_ties_to_even(instructions):
+    edges = [0x3F808000, 0x3F818000, 0x3F808001, 0x3F817FFF, 0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FFFFFFF]
+    x = np.uint32([*edges, *(bits | 1 << 31 for bits in edges)]).view(np.float32)[:, None]
+    found = jax.jit(lambda *a: multiplied(*a, narrow=True))(x, np.ones((1, 1), jnp.bfloat16))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(found, x.astype(jnp.bfloat16).astype(np.float32))
+
+
 @pytest.mark.parametrize("rows", [1, 2, 29])
-def test_a_bfloat16_product_rounds_x_and_sums_in_float32(rows):
-    if not has_bfloat16_products():
-        pytest.skip("the processor has no bfloat16 products")
+def test_a_bfloat16_product_rounds_x_and_sums_in_float32(instructions, rows):
     x, matrix = normal(2, (rows, 75), (75, 41))
     matrix = matrix.astype(jnp.bfloat16)
     wanted = x.astype(jnp.bfloat16).astype(float) @ matrix.astype(float)
@@ -84,7 +88,7 @@ def test_a_bfloat16_product_rounds_x_and_sums_in_float32(rows):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_packing_keeps_every_bit(dtype):
     bits = np.random.default_rng(3).integers(0, 256, (21, 35 * jnp.dtype(dtype).itemsize), np.uint8)
-    restored = jax.jit(lambda w: panels.unpack(panels.pack(w, 16), 21, 35))(bits.view(dtype))
+    restored = jax.jit(lambda w: panels.unpack(panels.pack(w), 21, 35))(bits.view(dtype))
     np.testing.assert_array_equal(np.asarray(restored).view(np.uint8), bits)
 
 
@@ -111,7 +115,7 @@ def test_threads_that_call_at_once_get_their_own_results(instructions):
 def test_a_call_that_does_not_fit_is_an_error(depth, dtype, operand, epilogue, message):
     if not kernels.available("product"):
         pytest.skip("the kernels are not built, or off")
-    packed = np.zeros(panels.packed_shape(16, 8, jnp.float32, panels.panel_width()), np.float32)
+    packed = np.zeros(panels.packed_shape(16, 8, jnp.float32), np.float32)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         np.asarray(
             product(np.ones((2, depth), dtype), packed, np.ones(operand, "f"), epilogues=[epilogue])[0]

@@ -64,6 +64,7 @@ class Compressor {
       : matrix_(matrix),
         layout_{ceil_div(matrix.columns, kPanel), ceil_div(matrix.depth, kChunk)},
         words_(words),
+        size_(size),
         room_(layout_.room(size)) {}
 
   bool run() {
@@ -73,22 +74,24 @@ class Compressor {
     uint32_t* starts = words_ + layout_.starts();
     for (int64_t panel = 0; panel < layout_.panels; ++panel) {
       starts[panel] = count_;
-      for (int half = 0; half < kPanel; half += kFloats) {
-        gather(matrix_, panel * kPanel + half, rows, pairs);
-        encode(pairs, rows, half, words_ + panel * layout_.panel_words() + half);
+      for (int first = 0; first < kPanel; first += kFloats) {
+        gather(matrix_, panel * kPanel + first, rows, pairs);
+        encode(pairs, rows, first, words_ + panel * layout_.panel_words() + first);
       }
       if (count_ > room_) return false;
       std::sort(exceptions() + starts[panel], exceptions() + count_,
                 [](Exception a, Exception b) { return a.place < b.place; });
     }
     starts[layout_.panels] = count_;
+    // The words may go into a file, and must not bring along what the memory held before.
+    std::fill(words_ + layout_.exceptions() + 2 * count_, words_ + size_, 0);
     return true;
   }
 
  private:
   Exception* exceptions() const { return reinterpret_cast<Exception*>(words_ + layout_.exceptions()); }
 
-  void encode(const Bits* pairs, int64_t rows, int half, uint32_t* out) {
+  void encode(const Bits* pairs, int64_t rows, int first, uint32_t* out) {
     const Bits base = bases(pairs, rows);
     std::memcpy(out, &base, sizeof base);
     for (int64_t row = 0; row < rows; row += 4) {
@@ -100,7 +103,7 @@ class Compressor {
         missed |= ~above & 0x80008000;
       }
       if (any(missed)) {
-        for (int i = 0; i < 4; ++i) except(pairs[row + i], base, row + i, half, codes[i]);
+        for (int i = 0; i < 4; ++i) except(pairs[row + i], base, row + i, first, codes[i]);
       }
       hide_fourth_code(codes[3], codes[0], codes[1], codes[2]);
       for (int i = 0; i < 3; ++i) std::memcpy(out + (1 + row / 4 * 3 + i) * kPanel, codes + i, sizeof(Bits));
@@ -108,14 +111,14 @@ class Compressor {
   }
 
   // Padding in depth needs no exception: it meets zeros in x, and a code of 0 is finite.
-  void except(Bits pairs, Bits base, int64_t row, int half, Bits& codes) {
+  void except(Bits pairs, Bits base, int64_t row, int first, Bits& codes) {
     for (int slot = 0; slot < kFloats; ++slot) {
       for (int odd = 0; odd < 2; ++odd) {
         const uint32_t bits = pairs[slot] >> 16 * odd & 0xffff;
         if ((bits & 0x7fff) >= (base[slot] & 0xffff)) continue;
         codes[slot] &= odd ? 0x0000ffff : 0xffff0000;
         if (2 * row + odd < matrix_.depth && count_++ < room_) {
-          exceptions()[count_ - 1] = {uint32_t((row * kPanel + half + slot) * 2 + odd), bits};
+          exceptions()[count_ - 1] = {uint32_t((row * kPanel + first + slot) * 2 + odd), bits};
         }
       }
     }
@@ -124,7 +127,7 @@ class Compressor {
   Strided matrix_;
   CompactLayout layout_;
   uint32_t* words_;
-  int64_t room_, count_ = 0;
+  int64_t size_, room_, count_ = 0;
 };
 
 }  // namespace
@@ -167,12 +170,7 @@ JAXRT_KERNEL(columns) {
 
   call.parallel(wanted.size(), [&](int64_t i) {
     const int64_t column = std::clamp<int64_t>(indices[i], 0, columns - 1);
-    CompactReader panel(words, layout, layout.room(matrix.size()), column / kPanel);
-    alignas(64) BFloat16 chunk[kChunkSize];
-    for (int64_t k = 0; k < depth; ++k) {
-      if (k % kChunk == 0) panel.expand(chunk);
-      rows[i * depth + k] = uint32_t(chunk[(k % kChunk / 2 * kPanel + column % kPanel) * 2 + k % 2].bits)
-                            << 16;
-    }
+    const CompactReader panel(words, layout, layout.room(matrix.size()), column / kPanel);
+    panel.widen_column(column % kPanel, depth, rows + i * depth);
   });
 }

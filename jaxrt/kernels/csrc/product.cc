@@ -13,6 +13,7 @@ constexpr int kMaxResults = 8, kMaxMatrices = 2, kMaxOperands = 6, kMaxConstants
 constexpr int64_t kBlockBytes = 384 << 10;  // Of x: it stays in the L2 cache while the panels pass.
 constexpr int64_t kTaskWork = 1 << 16;      // Multiply-adds. Less is not worth handing to a thread.
 constexpr int64_t kLookAhead = 4096;        // Bytes.
+constexpr int64_t kSlab = 4;                // Chunks. Several passes then still stream a panel in order.
 
 struct Matrix {
   const char* data;
@@ -43,13 +44,14 @@ struct Product {
   const float* x;
   int64_t rows, depth, chunks;
   bool narrow;  // Whether x is rounded to bfloat16.
+  bool paired;  // Whether it is also stored so, for the processor's own bfloat16 product.
   int result_count;
   Result results[kMaxResults];
 };
 
 template <class W> const Tiles* bfloat16_tiles(const Product& product) {
 #if defined(__AVX512F__)
-  if (product.narrow) return &kTiles<BFloat16, W>;
+  if (product.paired) return &kTiles<BFloat16, W>;
 #endif
   return &kTiles<float, W>;
 }
@@ -98,7 +100,7 @@ void read_product(const Call& call, Product& product) {
   product.chunks = ceil_div(product.depth, kChunk);
   static const bool can_narrow = kFloats == 16 && jaxrt_supports("avx512bf16");
   product.narrow = call.scalar<bool>("narrow");
-  require(can_narrow || !product.narrow, "this instruction set has no bfloat16 product");
+  product.paired = product.narrow && can_narrow;
   require(call.outputs() <= kMaxResults, "too many results");
   product.result_count = call.outputs();
 
@@ -151,10 +153,12 @@ const char* packed_rows(const Product& product, uint64_t serial, int64_t first, 
       const float* x = product.x + (first + r) * product.depth;
       const int64_t height = std::min<int64_t>(kTileRows, rows - r);
 #if defined(__AVX512F__)
-      if (product.narrow)
-        pack_tile(x, height, product.depth, reinterpret_cast<BFloat16*>(held.tiles) + r * depth);
+      if (product.paired) {
+        pack_tile<false>(x, height, product.depth, reinterpret_cast<BFloat16*>(held.tiles) + r * depth);
+        continue;
+      }
 #endif
-      if (!product.narrow) pack_tile(x, height, product.depth, held.tiles + r * depth);
+      (product.narrow ? pack_tile<true, float> : pack_tile<false, float>)(x, height, product.depth, held.tiles + r * depth);
     }
     held.serial = serial;
     held.first = first;
@@ -168,8 +172,10 @@ class OpenPanel {
   void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows, Scratch& scratch) {
     stored_ = matrix.data + panel * matrix.panel_bytes;
     bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = ceil_div(rows, kTileRows);
-    lines_ = ceil_div(bytes_ / chunks_ / 64, tile_count_);
+    const int pass_count = passes(std::min<int64_t>(rows, kTileRows));
+    lines_ = round_up(ceil_div(bytes_ / chunks_ / 64, tile_count_), pass_count);
     is_streamed_ = matrix.expanding == nullptr ? tile_count_ == 1 : rows <= kFewRows;
+    look_ahead_ = kLookAhead + (pass_count > 1 ? kSlab * bytes_ / chunks_ : 0);
     source_ = stored_, tiles_ = matrix.tiles;
     if (matrix.expanding == nullptr) return;
     compact_.emplace(reinterpret_cast<const uint32_t*>(matrix.data), layout, matrix.room, panel);
@@ -182,17 +188,17 @@ class OpenPanel {
     }
   }
 
-  void multiply(const char* x, int64_t tile, int64_t height, float* out) const {
+  void multiply(const char* x, int64_t tile, int64_t height, int columns, float* out) const {
     // A lone tile may stream its panel. Otherwise the tiles share the fetching of the next one.
-    const int64_t lead = is_streamed_ ? kLookAhead : bytes_ + tile * lines_ * 64 * chunks_;
-    (*tiles_)[height - 1](x, source_, chunks_, {stored_ + lead, lines_}, out);
+    const int64_t lead = is_streamed_ ? look_ahead_ : bytes_ + tile * lines_ * 64 * chunks_;
+    (*tiles_)[height - 1](x, source_, chunks_, {is_streamed_ ? kSlab : chunks_, columns}, {stored_ + lead, lines_}, out);
   }
 
  private:
   const char* stored_;
   const void* source_;
   const Tiles* tiles_;
-  int64_t bytes_, chunks_, tile_count_;
+  int64_t bytes_, chunks_, tile_count_, look_ahead_;
   int lines_;
   bool is_streamed_;
   std::optional<CompactReader> compact_;
@@ -211,7 +217,7 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   }
 
   const int64_t column = panel * kPanel, columns = std::min<int64_t>(kPanel, result.columns - column);
-  const int64_t row_bytes = product.chunks * kChunk * (product.narrow ? 2 : 4);
+  const int64_t row_bytes = product.chunks * kChunk * (product.paired ? 2 : 4);
   const int64_t tile_count = ceil_div(rows, kTileRows);
   static thread_local Scratch scratch[kMaxMatrices];
   OpenPanel panels[kMaxMatrices];
@@ -228,7 +234,7 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
       prefetch(operands[o], operand.stride == 0 ? 1 : height);
     }
     for (int m = 0; m < result.matrix_count; ++m) {
-      panels[m].multiply(x + r * row_bytes, tile, height, temporaries[m]);
+      panels[m].multiply(x + r * row_bytes, tile, height, columns, temporaries[m]);
       values[m] = {temporaries[m], kPanel};
     }
     for (int s = 0; s < result.step_count; ++s) {
@@ -241,7 +247,7 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
 
 // How many rows of x a thread works on at a time.
 int64_t block_rows(const Product& product, int threads) {
-  const int64_t row_bytes = product.chunks * kChunk * (product.narrow ? 2 : 4);
+  const int64_t row_bytes = product.chunks * kChunk * (product.paired ? 2 : 4);
   int64_t blocks = ceil_div(product.rows, std::max<int64_t>(kBlockBytes / row_bytes, 48));
   // With rows of its own, a thread finds them in its own cache at the next product.
   if (product.rows >= 48 * threads) blocks = round_up(blocks, threads);

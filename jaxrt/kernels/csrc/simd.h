@@ -48,14 +48,26 @@ template <class To> JAXRT_INLINE To read_as(const void* from) {
 JAXRT_INLINE Vec splat(float x) { return x - Vec{}; }
 JAXRT_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
+// Has `x` computed here. GCC may put that off and hold its operands, for which AVX2 lacks the registers.
+JAXRT_INLINE void settle(Vec& x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("" : "+x"(x));
+#endif
+}
+
 // 0, 1, 2, ...
 JAXRT_INLINE Ints element_numbers() {
   static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read_as<Ints>(numbers);
 }
 
+// With memcpy, GCC takes a vector for integers, and a sum that starts from one then costs two registers.
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vec value;
+};
+
 // Loads widen to float, and need no alignment.
-JAXRT_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
+JAXRT_INLINE Vec load(const float* from) { return reinterpret_cast<const Unaligned*>(from)->value; }
 
 #if defined(__AVX512F__)
 JAXRT_INLINE Vec load(const BFloat16* from) {
@@ -95,7 +107,7 @@ JAXRT_INLINE Vec load(const Float16* from) {
 }
 #endif
 
-JAXRT_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+JAXRT_INLINE void store(float* to, Vec x) { reinterpret_cast<Unaligned*>(to)->value = x; }
 
 // With a count, only the first `count` elements touch memory, and the others load as 0. A count above
 // kFloats means all of them.

@@ -47,7 +47,7 @@ def _is_large(editor: Rewriter, linear: Linear) -> bool:
     """Whether the kernel beats XLA, which is hard to beat only on many rows and a thin matrix."""
     depth, columns = linear.matrix.shape
     rows = math.prod(linear.row_shape) * (editor.target.lanes or 1)
-    padded = math.prod(panels.packed_shape(depth, columns, jnp.float32, panels.panel_width()))
+    padded = math.prod(panels.packed_shape(depth, columns, jnp.float32))
     if depth * columns >= LARGE_MATRIX and rows <= _FEW_ROWS:
         return padded <= 2 * depth * columns
     is_stout = min(depth, columns) >= _THIN and padded <= 1.25 * depth * columns
@@ -95,7 +95,7 @@ def _replace(editor: Rewriter, chains: Sequence[Chain], streamed: bool) -> None:
         arrays += [forms.steps(editor, linear.matrix) for linear in chain.linears if scaled]
         arrays += [_operand(editor, chain.linears[0], x) for x in chain.outside(editor)[0]]
     may_round = target.compute_dtype == "bfloat16" or first.x.dtype == jnp.bfloat16
-    narrow = may_round and stored <= _BFLOAT16 and kernel.has_bfloat16_products()
+    narrow = may_round and stored <= _BFLOAT16 and (target.closed or kernel.has_bfloat16_products())
     encoded = [epilogues.encode(editor, chain, scaled) for chain in chains]
 
     def run(x: jax.Array, *rest: jax.Array) -> list[jax.Array]:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrt import kernels
 from jaxrt.graph import Value
 from jaxrt.kernels import compact, panels
 from jaxrt.optimize.contract import UnfitWeightsError
@@ -41,17 +40,17 @@ def packed(editor: Rewriter, matrix: Matrix, lossy: Any = None, *, streamed: boo
 
     If it is `streamed` from memory at each turn, a bfloat16 one is made compact where its values allow.
     """
-    source, instructions = matrix.source, kernels.instruction_set() or "portable"
+    source = matrix.source
     exact = lossy is None or source.dtype == lossy
     dtypes = FLOATS if lossy is None and source.dtype == jnp.float32 else [lossy or source.dtype]
-    forms = [_Panels(matrix.moves, jnp.dtype(d), source.dtype, exact, instructions) for d in dtypes]
+    forms = [_Panels(matrix.moves, jnp.dtype(d), source.dtype, exact) for d in dtypes]
     compacts = [_Compact(**vars(form)) for form in forms if form.dtype == jnp.bfloat16]
     # Programs share their matrices, so the first one's choice holds for all.
     form = next((form for form in (*compacts, *forms) if editor.holds(form.tag, source)), None)
     if form is None:
         dtype = _narrowest(np.asarray(editor.data(source))) if len(forms) > 1 else forms[0].dtype
         form = next(form for form in forms if form.dtype == dtype)
-        may_shrink = streamed and dtype == jnp.bfloat16 and compact.pays()
+        may_shrink = streamed and dtype == jnp.bfloat16 and (editor.target.closed or compact.pays())
         if may_shrink and compacts[0].compressed(editor.data(source)) is not None:
             form = compacts[0]
     return editor.derive(form.tag, form.make, source, like=form.like, restore=form.restore if exact else None)
@@ -73,20 +72,18 @@ class _Panels:
     dtype: Any
     original: Any
     exact: bool
-    instructions: str
 
     @property
     def tag(self) -> str:
-        return f"panels {self.instructions}:{'exact ' * self.exact}{self.dtype}{_tag(self.moves)}"
+        return f"panels {'exact ' * self.exact}{self.dtype}{_tag(self.moves)}"
 
     @property
     def like(self) -> jax.ShapeDtypeStruct:
         depth, columns = self.moves[-1].after
-        shape = panels.packed_shape(depth, columns, self.dtype, panels.WIDTHS[self.instructions])
-        return jax.ShapeDtypeStruct(shape, self.dtype)
+        return jax.ShapeDtypeStruct(panels.packed_shape(depth, columns, self.dtype), self.dtype)
 
     def make(self, weight: Any) -> Any:
-        return _pack(self._checked(weight), self.moves, self.dtype, panels.WIDTHS[self.instructions])
+        return _pack(self._checked(weight), self.moves, self.dtype)
 
     def restore(self, array: Any) -> Any:
         weight = _unpack(array, self.moves)
@@ -109,11 +106,11 @@ class _Compact(_Panels):
     @property
     def like(self) -> jax.ShapeDtypeStruct:
         depth, columns = self.moves[-1].after
-        return jax.ShapeDtypeStruct((compact.size(depth, columns, self.instructions),), jnp.uint32)
+        return jax.ShapeDtypeStruct((compact.size(depth, columns),), jnp.uint32)
 
     def compressed(self, weight: Any) -> np.ndarray | None:
         narrow = np.asarray(self._checked(weight).astype(self.dtype))
-        return compact.compress(replay(self.moves, narrow), self.instructions)
+        return compact.compress(replay(self.moves, narrow))
 
     def make(self, weight: Any) -> Any:
         if (words := self.compressed(weight)) is None:
@@ -122,7 +119,7 @@ class _Compact(_Panels):
 
     def restore(self, array: Any) -> Any:
         depth, columns = self.moves[-1].after
-        return super().restore(compact.expand(np.asarray(array), depth, columns, self.instructions))
+        return super().restore(compact.expand(np.asarray(array), depth, columns))
 
 
 def _tag(moves: tuple[Move, ...]) -> str:
@@ -168,10 +165,10 @@ def _rounded(moves: tuple[Move, ...], dtype: Any, weight: jax.Array) -> jax.Arra
     return _convert(replay(moves, weight), dtype).T
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _pack(weight: jax.Array, moves: tuple[Move, ...], dtype: Any, width: int) -> jax.Array:
+@partial(jax.jit, static_argnums=(1, 2))
+def _pack(weight: jax.Array, moves: tuple[Move, ...], dtype: Any) -> jax.Array:
     matrix = panels.on_bits(partial(replay, moves), weight)
-    return panels.pack(_convert(matrix, dtype), width)
+    return panels.pack(_convert(matrix, dtype))
 
 
 @partial(jax.jit, static_argnums=1)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrt import kernels
 from jaxrt.optimize import UnfitWeightsError
 from jaxrt.optimize.select.products import native_products
 from jaxrt.optimize.storage import forms
@@ -152,6 +153,18 @@ def test_streamed_bfloat16_values_are_compact_and_restored_exactly(streamed, nam
     ((derived, words),) = result.derived().items()
     assert words.dtype == np.uint32
     np.testing.assert_array_equal(result.recipes[derived].restore(words), weights[name], strict=True)
+
+
+def test_a_closed_program_is_the_same_on_every_instruction_set(monkeypatch):
+    monkeypatch.setattr(forms, "UNCACHED", 0)
+    wanted = X.astype(jnp.bfloat16).astype(float) @ WEIGHTS["a"].astype(jnp.bfloat16).astype(float)
+    stored = set()
+    for instructions in kernels.instruction_sets():
+        monkeypatch.setenv("JAXRT_KERNELS", instructions)
+        result = rewritten(lambda w, x: x @ w["a"], X, compute_dtype="bfloat16", closed=True)
+        np.testing.assert_allclose(result()[0], wanted, atol=2e-5)
+        stored |= {(name, words.dtype.name, words.tobytes()) for name, words in result.derived().items()}
+    assert [dtype for _, dtype, _ in stored] == ["uint32"]
 
 
 def test_a_pruned_matrix_stays_in_panels(streamed):

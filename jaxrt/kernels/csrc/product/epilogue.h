@@ -43,9 +43,12 @@ template <class F>
 JAXRT_INLINE void map_patch(Patch to, Patch a, Patch b, int64_t rows, int64_t columns, F f) {
   if (columns == kPanel) {
     for (int64_t r = 0; r < rows; ++r, to.data += to.stride, a.data += a.stride, b.data += b.stride) {
-      const Vec left = f(load(a.data), load(b.data)), right = f(load(a.data + kFloats), load(b.data + kFloats));
-      store(to.data, left);
-      store(to.data + kFloats, right);
+      _Pragma("GCC unroll 1") for (int c = 0; c < kPanel; c += 2 * kFloats) {
+        const Vec left = f(load(a.data + c), load(b.data + c));
+        const Vec right = f(load(a.data + c + kFloats), load(b.data + c + kFloats));
+        store(to.data + c, left);
+        store(to.data + c + kFloats, right);
+      }
     }
     return;
   }

@@ -1,5 +1,7 @@
 // How a packed matrix is stored, and the readers that hand a panel of it out chunk by chunk.
 //
+// The layout is the same for every instruction set, so that one file of weights serves them all.
+//
 // A matrix is packed as panels of kPanel columns, each contiguous: [panels, depth, kPanel]. In bfloat16,
 // neighbours in depth share a 32-bit word, [panels, depth / 2, kPanel, 2], which a shift or a mask
 // widens and which the processor's own bfloat16 product takes as it is.
@@ -20,19 +22,23 @@
 
 namespace jaxrt {
 
-inline constexpr int kPanel = 2 * kFloats;
+inline constexpr int kPanel = 32, kPanelVectors = kPanel / kFloats;
 // Depth is padded to whole chunks.
 inline constexpr int kChunk = 16;
 inline constexpr int kChunkSize = kChunk * kPanel;
 
-// A reader of bfloat16 calls use(row, half, pairs) for each vector of its next chunk, in order of depth
-// within each half of the panel.
+// A reader of bfloat16 calls use(row, vector, pairs) for each vector of its next chunk, in order of depth
+// for each place across the panel.
 class PairReader {
  public:
   explicit PairReader(const void* panel) : next_(static_cast<const BFloat16*>(panel)) {}
 
   template <class Use> JAXRT_INLINE void read(Use use) {
-    JAXRT_UNROLL for (int i = 0; i < kChunk; ++i) use(i / 2, i % 2, read_as<Bits>(next_ + 2 * i * kFloats));
+    JAXRT_UNROLL for (int row = 0; row < kChunk / 2; ++row) {
+      JAXRT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        use(row, v, read_as<Bits>(next_ + 2 * (row * kPanel + v * kFloats)));
+      }
+    }
     next_ += kChunkSize;
   }
 
@@ -59,7 +65,7 @@ struct CompactLayout {
 // those, in three words, hold the codes of a fourth.
 inline constexpr uint32_t kOwnBits = 0x87ff87ff;
 
-JAXRT_INLINE Bits fourth_code(Bits a, Bits b, Bits c) {
+template <class Words> JAXRT_INLINE Words fourth_code(Words a, Words b, Words c) {
   return (a >> 11 & 0x000f000f) | (b >> 7 & 0x00f000f0) | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000);
 }
 
@@ -84,8 +90,8 @@ class CompactReader {
 
   // Writes the next chunk as it would be in bfloat16.
   JAXRT_INLINE void expand(BFloat16* chunk) {
-    decode([&](int row, int half, Bits pairs) JAXRT_INLINED {
-      std::memcpy(chunk + 2 * (row * kPanel + half * kFloats), &pairs, sizeof pairs);
+    decode([&](int row, int v, Bits pairs) JAXRT_INLINED {
+      std::memcpy(chunk + 2 * (row * kPanel + v * kFloats), &pairs, sizeof pairs);
     });
     for (; __builtin_expect(is_due(done_), 0); ++exception_) {
       chunk[exception_->place % kChunkSize].bits = exception_->bits;
@@ -102,18 +108,32 @@ class CompactReader {
     PairReader(chunk).read(use);
   }
 
+  // Writes the first `depth` values of one column of the panel, as the bits of float32.
+  void widen_column(int column, int64_t depth, uint32_t* out) const {
+    const uint32_t* from = codes_ + column;
+    for (int64_t k = 0; k < depth; k += 8, from += 3 * kPanel) {
+      const uint32_t a = from[0], b = from[kPanel], c = from[2 * kPanel];
+      const uint32_t codes[] = {a & kOwnBits, b & kOwnBits, c & kOwnBits, fourth_code(a, b, c)};
+      for (int i = 0; i < 8 && k + i < depth; ++i) out[k + i] = (codes[i / 2] + bases_[column]) >> i % 2 * 16 << 16;
+    }
+    for (const Exception* exception = exception_; exception < end_; ++exception) {
+      const uint32_t place = exception->place, k = place / (2 * kPanel) * 2 + place % 2;
+      if (int(place / 2 % kPanel) == column && k < depth) out[k] = exception->bits << 16;
+    }
+  }
+
  private:
   JAXRT_INLINE bool is_due(int64_t end) const { return exception_ < end_ && exception_->place < end; }
 
   template <class Use> JAXRT_INLINE void decode(Use use) {
     JAXRT_UNROLL for (int group = 0; group < kChunk / 8; ++group) {
-      JAXRT_UNROLL for (int half = 0; half < 2; ++half) {
-        const uint32_t* from = codes_ + group * 3 * kPanel + half * kFloats;
+      JAXRT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const uint32_t* from = codes_ + group * 3 * kPanel + v * kFloats;
         const Bits a = read_as<Bits>(from), b = read_as<Bits>(from + kPanel),
                    c = read_as<Bits>(from + 2 * kPanel);
         const Bits codes[] = {a & kOwnBits, b & kOwnBits, c & kOwnBits, fourth_code(a, b, c)};
-        const Bits base = read_as<Bits>(bases_ + half * kFloats);
-        JAXRT_UNROLL for (int row = 0; row < 4; ++row) use(group * 4 + row, half, codes[row] + base);
+        const Bits base = read_as<Bits>(bases_ + v * kFloats);
+        JAXRT_UNROLL for (int row = 0; row < 4; ++row) use(group * 4 + row, v, codes[row] + base);
         JAXRT_BARRIER;
       }
     }
