@@ -58,7 +58,7 @@ def take_columns(words: Any, indices: Any, depth: int, columns: int) -> jax.Arra
 
 
 def _call(name: str, *arguments: NDArray[Any] | int) -> bool:
-    function = loader.function(FAMILY, name, loader.instruction_set() or "portable")
+    function = loader.function(f"{loader.instruction_set() or 'portable'}_{name}")
     function.restype = ctypes.c_bool
     return bool(
         function(

@@ -18,6 +18,8 @@ PANEL = 16
 """The output channels that are stored side by side in packed weights."""
 
 MAX_AXES = 3
+MAX_POOLED = 1 << 16
+"""The most values in the window of a pooling."""
 
 
 class Slide(NamedTuple):

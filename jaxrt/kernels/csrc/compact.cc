@@ -2,7 +2,7 @@
 #include "call.h"
 #include "product/panel.h"
 
-namespace jaxrt {
+namespace jaxrt::products {
 namespace {
 
 using Halves = uint16_t __attribute__((vector_size(2 * kFloats)));
@@ -69,8 +69,8 @@ class Compressor {
 
   bool run() {
     const int64_t rows = layout_.chunks * kChunk / 2;
-    Scratch scratch;
-    Bits* pairs = scratch.get<Bits>(rows);
+    Vector<Bits> column_pairs(rows);
+    Bits* pairs = column_pairs.data();
     uint32_t* starts = words_ + layout_.starts();
     for (int64_t panel = 0; panel < layout_.panels; ++panel) {
       starts[panel] = count_;
@@ -131,25 +131,29 @@ class Compressor {
 };
 
 }  // namespace
-}  // namespace jaxrt
+}  // namespace jaxrt::products
 
-// These two run at plan time, on buffers that compact.py has sized.
+// These two run at plan time, on buffers that compact.py has sized. Like the namespace, they are named
+// after their instruction set: jaxrt_avx2_compress.
+#define JAXRT_JOIN(set, name) set##_##name
+#define JAXRT_IN(set, name) JAXRT_JOIN(set, name)
 
 // Returns false if the matrix has more exceptions than `size` words have room for.
-JAXRT_EXPORT bool jaxrt_compress(const uint16_t* matrix, int64_t depth, int64_t columns, int64_t depth_stride,
-                                 int64_t column_stride, uint32_t* words, int64_t size) {
+JAXRT_EXPORT bool JAXRT_IN(jaxrt, compress)(const uint16_t* matrix, int64_t depth, int64_t columns,
+                                            int64_t depth_stride, int64_t column_stride, uint32_t* words,
+                                            int64_t size) {
   try {
-    return jaxrt::Compressor({matrix, depth, columns, depth_stride, column_stride}, words, size).run();
+    return jaxrt::products::Compressor({matrix, depth, columns, depth_stride, column_stride}, words, size).run();
   } catch (const std::bad_alloc&) {
     return false;
   }
 }
 
-JAXRT_EXPORT bool jaxrt_expand(const uint32_t* words, int64_t size, int64_t panels, int64_t chunks,
-                               jaxrt::BFloat16* out) {
-  using namespace jaxrt;
+JAXRT_EXPORT bool JAXRT_IN(jaxrt, expand)(const uint32_t* words, int64_t size, int64_t panels, int64_t chunks,
+                                          jaxrt::BFloat16* out) {
+  using namespace jaxrt::products;
   const CompactLayout layout{panels, chunks};
-  if (size < layout.exceptions()) return false;
+  if (!layout.fits(size)) return false;
   for (int64_t panel = 0; panel < panels; ++panel) {
     expand({words, layout, layout.room(size), panel}, chunks, out + panel * chunks * kChunkSize);
   }
@@ -158,12 +162,13 @@ JAXRT_EXPORT bool jaxrt_expand(const uint32_t* words, int64_t size, int64_t pane
 
 JAXRT_KERNEL(columns) {
   using namespace jaxrt;
+  using namespace products;
   const Buffer matrix = call.input(0), wanted = call.input(1), output = call.output(0);
   const int64_t depth = output.dim(-1), columns = call.scalar("columns");
-  require(depth > 0 && output.size() == wanted.size() * depth, "the result needs one row for each index");
+  require(depth > 0 && output.size() == times(wanted.size(), depth), "the result needs one row for each index");
   require(columns > 0 && columns <= matrix.size(), "the number of columns does not fit the matrix");
   const CompactLayout layout{ceil_div(columns, kPanel), ceil_div(depth, kChunk)};
-  require(matrix.size() >= layout.exceptions(), "a compact matrix is too short");
+  require(layout.fits(matrix.size()), "a compact matrix is too short");
   const uint32_t* words = matrix.data<uint32_t>();
   const int32_t* indices = wanted.data<int32_t>();
   uint32_t* rows = reinterpret_cast<uint32_t*>(output.data<float>());

@@ -5,6 +5,10 @@
 #include "convolution/winograd.h"
 
 using namespace jaxrt;
+using namespace jaxrt::windows;
+
+// No weights vouch for the size of a pooling's window, and its working memory grows with it.
+constexpr int64_t kMostPooled = 1 << 16;
 
 JAXRT_KERNEL(convolve) {
   const Convolution conv(call);
@@ -14,12 +18,12 @@ JAXRT_KERNEL(convolve) {
 }
 
 JAXRT_KERNEL(depthwise) {
-  const Channelwise windows(call, 0.0f);
+  const Channelwise slide(call, 0.0f);
   const Output output(call);
   const int64_t channels = output.channels;
-  require(call.input(1).has_shape({windows.taps(), channels}), "the weights do not fit the input and output");
+  require(call.input(1).has_shape({slide.taps(), channels}), "the weights do not fit the input and output");
   const float* weights = call.input(1).data<float>();
-  windows.run(
+  slide.run(
       [=](Vec sum, Vec x, int64_t tap, int64_t c, int64_t count) {
         return sum + x * load(weights + tap * channels + c, count);
       },
@@ -27,10 +31,11 @@ JAXRT_KERNEL(depthwise) {
 }
 
 JAXRT_KERNEL(max_pool) {
-  const Channelwise windows(call, -std::numeric_limits<float>::infinity());
+  const Channelwise slide(call, -std::numeric_limits<float>::infinity());
+  require(slide.taps() <= kMostPooled, "the window is too large");
   const int64_t channels = call.output(0).dim(-1);
   float* y = call.output(0).data<float>();
-  windows.run(
+  slide.run(
       [](Vec most, Vec x, int64_t, int64_t, int64_t) { return maximum(most, x); },
       [=](int64_t pixel, int64_t c, Vec most, int64_t count) { store(y + pixel * channels + c, most, count); });
 }

@@ -1,12 +1,11 @@
 // x times one or more packed matrices, each result with its own epilogue. product.py has the contract.
-#include <atomic>
 #include <optional>
 
 #include "call.h"
 #include "product/epilogue.h"
 #include "product/tile.h"
 
-namespace jaxrt {
+namespace jaxrt::products {
 namespace {
 
 constexpr int kMaxResults = 8, kMaxMatrices = 2, kMaxOperands = 6, kMaxConstants = 8, kMaxSteps = 20;
@@ -47,6 +46,8 @@ struct Product {
   bool paired;  // Whether it is also stored so, for the processor's own bfloat16 product.
   int result_count;
   Result results[kMaxResults];
+
+  int64_t row_bytes() const { return chunks * kChunk * (paired ? 2 : 4); }
 };
 
 template <class W> const Tiles* bfloat16_tiles(const Product& product) {
@@ -63,7 +64,7 @@ Matrix read_matrix(const Buffer& packed, const Product& product, int64_t panels)
   };
   if (packed.holds<uint32_t>()) {
     const CompactLayout layout{panels, product.chunks};
-    require(packed.size() >= layout.exceptions(), "a compact matrix is too short");
+    require(layout.fits(packed.size()), "a compact matrix is too short");
     return {static_cast<const char*>(packed.bytes()), 4 * layout.panel_words(),
             bfloat16_tiles<BFloat16>(product), bfloat16_tiles<CompactReader>(product),
             layout.room(packed.size())};
@@ -98,9 +99,8 @@ void read_product(const Call& call, Product& product) {
   require(x.size() > 0, "x is empty");
   product.rows = x.size() / product.depth;
   product.chunks = ceil_div(product.depth, kChunk);
-  static const bool can_narrow = kFloats == 16 && jaxrt_supports("avx512bf16");
   product.narrow = call.scalar<bool>("narrow");
-  product.paired = product.narrow && can_narrow;
+  product.paired = kFloats == 16 && product.narrow && jaxrt_supports("avx512bf16");
   require(call.outputs() <= kMaxResults, "too many results");
   product.result_count = call.outputs();
 
@@ -118,7 +118,7 @@ void read_product(const Call& call, Product& product) {
     result.data = out.data<float>();
     result.columns = out.dim(-1);
     result.panels = ceil_div(result.columns, kPanel);
-    require(out.size() == product.rows * result.columns, "a result has the wrong number of rows");
+    require(out.size() == times(product.rows, result.columns), "a result has the wrong number of rows");
     result.matrix_count = next(1, kMaxMatrices);
     result.operand_count = next(0, kMaxOperands);
     result.constant_count = next(0, kMaxConstants);
@@ -138,38 +138,28 @@ void read_product(const Call& call, Product& product) {
   }
 }
 
-// The rows of x from `first`, as tiles. A thread packs them once for all of its tasks on them.
-const char* packed_rows(const Product& product, uint64_t serial, int64_t first, int64_t rows) {
-  static thread_local struct {
-    Scratch scratch;
-    uint64_t serial;
-    int64_t first;
-    float* tiles;
-  } held;
-  if (held.serial != serial || held.first != first) {
-    const int64_t depth = product.chunks * kChunk;
-    held.tiles = held.scratch.get<float>(rows * depth);
-    for (int64_t r = 0; r < rows; r += kTileRows) {
-      const float* x = product.x + (first + r) * product.depth;
-      const int64_t height = std::min<int64_t>(kTileRows, rows - r);
+// Stores the rows of x from `first` as tiles.
+void pack_rows(const Product& product, int64_t first, int64_t rows, char* tiles) {
+  for (int64_t r = 0; r < rows; r += kTileRows) {
+    const float* x = product.x + (first + r) * product.depth;
+    const int64_t height = std::min<int64_t>(kTileRows, rows - r);
+    char* tile = tiles + r * product.row_bytes();
 #if defined(__AVX512F__)
-      if (product.paired) {
-        pack_tile<false>(x, height, product.depth, reinterpret_cast<BFloat16*>(held.tiles) + r * depth);
-        continue;
-      }
-#endif
-      (product.narrow ? pack_tile<true, float> : pack_tile<false, float>)(x, height, product.depth, held.tiles + r * depth);
+    if (product.paired) {
+      pack_tile<false>(x, height, product.depth, reinterpret_cast<BFloat16*>(tile));
+      continue;
     }
-    held.serial = serial;
-    held.first = first;
+#endif
+    const auto pack = product.narrow ? pack_tile<true, float> : pack_tile<false, float>;
+    pack(x, height, product.depth, reinterpret_cast<float*>(tile));
   }
-  return reinterpret_cast<const char*>(held.tiles);
 }
 
 // One panel of a matrix, as the loops for so many rows best read it.
 class OpenPanel {
  public:
-  void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows, Scratch& scratch) {
+  // For more than a few rows, a compact panel is written to `expanded`.
+  void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows, BFloat16* expanded) {
     stored_ = matrix.data + panel * matrix.panel_bytes;
     bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = ceil_div(rows, kTileRows);
     const int pass_count = passes(std::min<int64_t>(rows, kTileRows));
@@ -182,7 +172,6 @@ class OpenPanel {
     if (is_streamed_) {
       source_ = &*compact_, tiles_ = matrix.expanding;
     } else {
-      BFloat16* expanded = scratch.get<BFloat16>(chunks_ * kChunkSize);
       expand(*compact_, chunks_, expanded);
       source_ = expanded;
     }
@@ -205,7 +194,7 @@ class OpenPanel {
 };
 
 void compute_panel(const Product& product, const Result& result, int64_t panel, const char* x, int64_t first,
-                   int64_t rows) {
+                   int64_t rows, BFloat16* expanded) {
   alignas(64) float temporaries[kMaxMatrices + kMaxSteps][kTileRows * kPanel];
   alignas(64) float constants[kMaxConstants][kPanel];
   Patch values[kMaxMatrices + kMaxOperands + kMaxConstants + kMaxSteps];
@@ -217,12 +206,11 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   }
 
   const int64_t column = panel * kPanel, columns = std::min<int64_t>(kPanel, result.columns - column);
-  const int64_t row_bytes = product.chunks * kChunk * (product.paired ? 2 : 4);
   const int64_t tile_count = ceil_div(rows, kTileRows);
-  static thread_local Scratch scratch[kMaxMatrices];
   OpenPanel panels[kMaxMatrices];
   for (int m = 0; m < result.matrix_count; ++m) {
-    panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, rows, scratch[m]);
+    panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, rows,
+                   expanded + m * product.chunks * kChunkSize);
   }
   for (int64_t tile = 0; tile < tile_count; ++tile) {
     const int64_t r = tile * kTileRows, height = std::min<int64_t>(kTileRows, rows - r);
@@ -234,7 +222,7 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
       prefetch(operands[o], operand.stride == 0 ? 1 : height);
     }
     for (int m = 0; m < result.matrix_count; ++m) {
-      panels[m].multiply(x + r * row_bytes, tile, height, columns, temporaries[m]);
+      panels[m].multiply(x + r * product.row_bytes(), tile, height, columns, temporaries[m]);
       values[m] = {temporaries[m], kPanel};
     }
     for (int s = 0; s < result.step_count; ++s) {
@@ -247,38 +235,52 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
 
 // How many rows of x a thread works on at a time.
 int64_t block_rows(const Product& product, int threads) {
-  const int64_t row_bytes = product.chunks * kChunk * (product.paired ? 2 : 4);
-  int64_t blocks = ceil_div(product.rows, std::max<int64_t>(kBlockBytes / row_bytes, 48));
+  int64_t blocks = ceil_div(product.rows, std::max<int64_t>(kBlockBytes / product.row_bytes(), 48));
   // With rows of its own, a thread finds them in its own cache at the next product.
   if (product.rows >= 48 * threads) blocks = round_up(blocks, threads);
   return ceil_div(product.rows, blocks);
 }
 
-}  // namespace
-}  // namespace jaxrt
+// The room that a thread needs for the compact panels of one result.
+int64_t expanded_bytes(const Product& product, int64_t rows) {
+  int count = 0;
+  for (int i = 0; i < product.result_count && rows > kFewRows; ++i) {
+    for (int m = 0; m < product.results[i].matrix_count; ++m) {
+      if (product.results[i].matrices[m].expanding) count = std::max(count, m + 1);
+    }
+  }
+  return count * product.chunks * kChunkSize * int64_t{sizeof(BFloat16)};
+}
 
-JAXRT_KERNEL(product) {
-  using namespace jaxrt;
+void run(const Call& call) {
   Product product;
   read_product(call, product);
-  static std::atomic<uint64_t> calls;
-  const uint64_t serial = ++calls;
-
   int64_t panels = 0;
   for (int i = 0; i < product.result_count; ++i) panels += product.results[i].panels;
   if (panels == 0) return;
   const int64_t block = block_rows(product, call.threads());
   const int64_t group = ceil_div(kTaskWork, block * product.depth * kPanel), groups = ceil_div(panels, group);
+  const int64_t tasks = ceil_div(product.rows, block) * groups;
 
-  call.parallel(ceil_div(product.rows, block) * groups, [&](int64_t task) {
+  const int64_t x_bytes = round_up(block * product.row_bytes(), 64);
+  call.parallel(tasks, x_bytes + expanded_bytes(product, block), [&](int64_t task, Worker& worker) {
     const int64_t first = task / groups * block, rows = std::min(block, product.rows - first);
-    const char* x = packed_rows(product, serial, first, rows);
+    // A thread packs rows once for all of its tasks on them.
+    if (worker.previous < 0 || worker.previous / groups != task / groups) {
+      pack_rows(product, first, rows, worker.memory);
+    }
+    BFloat16* expanded = reinterpret_cast<BFloat16*>(worker.memory + x_bytes);
     const int64_t begin = task % groups * group, end = std::min(begin + group, panels);
     for (int64_t index = begin; index < end; ++index) {
       const Result* result = product.results;
       int64_t panel = index;
       for (; panel >= result->panels; ++result) panel -= result->panels;
-      compute_panel(product, *result, panel, x, first, rows);
+      compute_panel(product, *result, panel, worker.memory, first, rows, expanded);
     }
   });
 }
+
+}  // namespace
+}  // namespace jaxrt::products
+
+JAXRT_KERNEL(product) { jaxrt::products::run(call); }

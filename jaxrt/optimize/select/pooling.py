@@ -1,11 +1,12 @@
 """Gives large max poolings to the native kernel."""
 
 import functools
+import math
 
 import numpy as np
 
 from jaxrt.graph import Operation
-from jaxrt.kernels.convolution import FAMILY, MAX_AXES, Slide, max_pool
+from jaxrt.kernels.convolution import FAMILY, MAX_AXES, MAX_POOLED, Slide, max_pool
 from jaxrt.optimize.rewriter import Rewriter
 from jaxrt.optimize.select.kernel import selects
 
@@ -25,5 +26,5 @@ def native_pooling(editor: Rewriter, poolings: list[Operation]) -> None:
             continue
         batch, *window, channels = map(Slide, *(pooling.params[name] for name in _PARAMS))
         large = x.size * (editor.target.lanes or 1) >= _LEAST_INPUT and x.shape[-1] >= _LEAST_CHANNELS
-        if large and batch == channels == Slide():
+        if large and batch == channels == Slide() and math.prod(slide.taps for slide in window) <= MAX_POOLED:
             editor.replace(y, functools.partial(max_pool, window=window), x)

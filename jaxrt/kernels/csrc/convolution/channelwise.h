@@ -1,11 +1,9 @@
 // Windows that keep the channels apart: depthwise convolution and pooling.
 #pragma once
 
-#include <vector>
-
 #include "convolution/problem.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 class Channelwise {
  public:
@@ -15,8 +13,7 @@ class Channelwise {
         window_(call, call.input(0), call.output(0)),
         x_(call.input(0).data<float>()),
         channels_(call.input(0).dim(-1)),
-        fill_(fill),
-        padding_(channels_, fill) {
+        fill_(fill) {
     require(call.output(0).dim(-1) == channels_, "the input and the output differ in channels");
   }
 
@@ -29,16 +26,18 @@ class Channelwise {
     const int64_t width = window_.axes[2].outputs, across = ceil_div(width, kBlock);
     const int64_t blocks = window_.pixels() / width * across;
     // A tap takes several times as long as one multiply-add of a matrix product.
-    const int64_t threads = threads_for(call_, 4 * window_.pixels() * taps() * channels_);
+    const int64_t threads = threads_for(call_, 4.0 * window_.pixels() * taps() * channels_);
     const int64_t tasks = threads == 1 ? 1 : std::min(blocks, 8 * threads);
-    call_.parallel(tasks, [&](int64_t task) {
-      static thread_local Scratch scratch;
-      const float** sources = scratch.get<const float*>(taps() * kBlock);
+    const int64_t source_bytes = taps() * kBlock * int64_t{sizeof(float*)};
+    call_.parallel(tasks, source_bytes + 4 * channels_, [&](int64_t task, Worker& worker) {
+      const float** sources = reinterpret_cast<const float**>(worker.memory);
+      float* padding = reinterpret_cast<float*>(worker.memory + source_bytes);
+      if (worker.previous < 0) std::fill_n(padding, channels_, fill_);
       const Range own = part(blocks, tasks, task);
       Pixel first = window_.pixel(own.begin / across * width + own.begin % across * kBlock);
       for (int64_t block = own.begin; block < own.end; ++block) {
         const int64_t size = std::min<int64_t>(kBlock, width - first.at[2]);
-        locate(first, sources);
+        locate(first, padding, sources);
         int64_t c = 0;
         for (; c + kFloats <= channels_; c += kFloats) reduce(sources, first.index, size, c, kFloats, combine, write);
         if (c < channels_) reduce(sources, first.index, size, c, channels_ - c, combine, write);
@@ -51,8 +50,8 @@ class Channelwise {
   static constexpr int kBlock = 8;  // Neighbours in a row, which are reduced side by side.
   static constexpr int kLine = 16;  // The floats in a cache line.
 
-  // Fills sources[taps, kBlock] with what a block reads.
-  void locate(const Pixel first, const float** sources) const {
+  // Fills sources[taps, kBlock] with what a block reads. `padding` is one pixel of it.
+  void locate(const Pixel first, const float* padding, const float** sources) const {
     const Axis rows = window_.axes[1], columns = window_.axes[2];
     const int64_t channels = channels_;
     for (int64_t d = 0; d < window_.axes[0].taps; ++d) {
@@ -63,7 +62,7 @@ class Channelwise {
         for (int64_t w = 0; w < columns.taps; ++w) {
           JAXRT_UNROLL for (int p = 0; p < kBlock; ++p) {
             const int64_t column = columns.source(first.at[2] + p, w);
-            *sources++ = (row | column) < 0 ? padding_.data() : x_ + (row + column) * channels;
+            *sources++ = (row | column) < 0 ? padding : x_ + (row + column) * channels;
           }
         }
       }
@@ -98,7 +97,6 @@ class Channelwise {
   const float* x_;
   const int64_t channels_;
   const float fill_;
-  const std::vector<float> padding_;
 };
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

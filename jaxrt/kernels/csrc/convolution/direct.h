@@ -5,7 +5,7 @@
 
 #include "convolution/patches.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 class Direct {
  public:
@@ -16,16 +16,22 @@ class Direct {
 
   void run(const Call& call) const {
     const int64_t pixels = conv_.window.pixels(), strips = conv_.strips(), groups = conv_.groups;
-    const int64_t threads = threads_for(call, pixels * conv_.depth * strips * kStrip * groups);
+    const int64_t threads = threads_for(call, double(pixels) * conv_.depth * strips * kStrip * groups);
     const Grid grid = Grid::choose(pixels, kMostPixels, strips, kMostStrips, threads / std::gcd(threads, groups));
-    call.parallel(grid.tasks() * groups, [&](int64_t i) {
+    const int64_t floats = room(ceil_div(pixels, grid.row_parts), ceil_div(strips, grid.strip_parts));
+    call.parallel(grid.tasks() * groups, 4 * floats, [&](int64_t i, Worker& worker) {
       const Range own = grid.rows(pixels, i / groups);
-      compute({&own, 1}, i % groups, grid.strips(strips, i / groups));
+      compute({&own, 1}, i % groups, grid.strips(strips, i / groups), reinterpret_cast<float*>(worker.memory));
     });
   }
 
-  // Writes some strips of a group, for ranges of at most kMostPixels pixels in all.
-  void compute(Span<Range> ranges, int64_t group, Range strips) const {
+  // The floats that `compute` works in.
+  int64_t room(int64_t pixels, int64_t strips) const {
+    return pixels * (kStride + kStrip * (patches_.chunks() == 1 ? 1 : strips));
+  }
+
+  // Writes some strips of a group, for ranges of at most kMostPixels pixels in all. `rows` is its `room`.
+  void compute(Span<Range> ranges, int64_t group, Range strips, float* rows) const {
     const float* x = conv_.x + group * conv_.inputs;
     Patches::Segment segments[kMostPixels], *end = segments;
     int64_t pixels[kMostPixels], count = 0;
@@ -34,16 +40,16 @@ class Direct {
       for (int64_t pixel = range.begin; pixel < range.end; ++pixel) pixels[count++] = pixel;
     }
 
-    static thread_local Scratch scratch;
     const int64_t last = patches_.chunks() - 1;
     // With one chunk a strip is written at once, and the next can use its room.
     const int64_t sum_stride = last == 0 ? 0 : count * kStrip;
-    float* rows = scratch.get<float>(count * (kStride + kStrip) + (strips.size() - 1) * sum_stride);
+    Patches::Chunk copies;
 
     for (int64_t chunk = 0; chunk <= last; ++chunk) {
+      patches_.describe(patches_.rows(chunk), copies);
       float* row = rows;
       for (const Patches::Segment* segment = segments; segment != end; row += segment++->count * kStride) {
-        patches_.gather(chunk, x, *segment, row);
+        patches_.gather(copies, x, *segment, row);
       }
       for (int64_t s = strips.begin; s < strips.end; ++s) {
         float* sums = rows + count * kStride + (s - strips.begin) * sum_stride;
@@ -82,4 +88,4 @@ class Direct {
   const Patches patches_;
 };
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

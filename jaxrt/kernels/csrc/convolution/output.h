@@ -4,7 +4,7 @@
 #include "call.h"
 #include "simd.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 struct Output {
   float* y;
@@ -44,4 +44,4 @@ struct Output {
   }
 };
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

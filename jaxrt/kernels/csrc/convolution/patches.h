@@ -1,11 +1,9 @@
 // Copies the inputs that some pixels read into rows, in the order of the rows of the weights.
 #pragma once
 
-#include <vector>
-
 #include "convolution/problem.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 // Cuts a patch into chunks, each short enough for a strip of its weights to stay in the first cache.
 class Patches {
@@ -20,16 +18,60 @@ class Patches {
     const float* corner;
   };
 
-  explicit Patches(const Convolution& conv) : conv_(conv), window_(conv.window) {
-    for (int a = 0; a < kAxes; ++a) interior_[a] = window_.axes[a].interior();
-    const int64_t size = round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth)), kPanel);
-    for (int64_t begin = 0; begin < conv.depth; begin += size) {
-      chunks_.push_back(describe({begin, std::min(begin + size, conv.depth)}));
+  struct Run {
+    int64_t to, from, count;
+  };
+
+  struct Tap {
+    Run channels;
+    int64_t at[kAxes];
+  };
+
+  // A chunk of a patch in two forms: tap by tap, and, for a window that reads no padding, as the fewest
+  // copies counted from its corner.
+  struct Chunk {
+    Tap taps[kMostDepth];
+    Run runs[kMostDepth];
+    int tap_count, run_count;
+  };
+
+  explicit Patches(const Convolution& conv)
+      : conv_(conv),
+        window_(conv.window),
+        chunk_rows_(round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth)), kPanel)) {
+    for (int a = 0; a < kAxes; ++a) {
+      interior_[a] = window_.axes[a].interior();
+      has_interior_ &= interior_[a].size() > 0;
     }
   }
 
-  int64_t chunks() const { return chunks_.size(); }
-  Range rows(int64_t chunk) const { return chunks_[chunk].rows; }
+  int64_t chunks() const { return ceil_div(conv_.depth, chunk_rows_); }
+  Range rows(int64_t chunk) const { return {chunk * chunk_rows_, std::min((chunk + 1) * chunk_rows_, conv_.depth)}; }
+
+  // Sets `chunk` to the part of a patch that meets some `rows` of the weights.
+  void describe(Range rows, Chunk& chunk) const {
+    const Axis* axes = window_.axes;
+    const int64_t tap = rows.begin / conv_.inputs, line = tap / axes[2].taps;
+    int64_t channel = rows.begin % conv_.inputs, d = line / axes[1].taps, h = line % axes[1].taps, w = tap % axes[2].taps;
+    int taps = 0, runs = 0;
+    for (int64_t row = rows.begin; row < rows.end; channel = 0) {
+      Run run{row - rows.begin, channel, std::min(conv_.inputs - channel, rows.end - row)};
+      row += run.count;
+      chunk.taps[taps++] = {run, {d, h, w}};
+      // Only a window that fits the input has offsets that are sure not to overflow.
+      if (has_interior_) {
+        run.from += conv_.channels * window_.input(0, d * axes[0].dilation, h * axes[1].dilation, w * axes[2].dilation);
+        if (runs > 0 && chunk.runs[runs - 1].from + chunk.runs[runs - 1].count == run.from) {
+          chunk.runs[runs - 1].count += run.count;
+        } else {
+          chunk.runs[runs++] = run;
+        }
+      }
+      if (++w == axes[2].taps) w = 0, ++h;
+      if (h == axes[1].taps) h = 0, ++d;
+    }
+    chunk.tap_count = taps, chunk.run_count = runs;
+  }
 
   // Writes the segments of a range of pixels from `to` on, and returns their end.
   Segment* split(const float* x, Range pixels, Segment* to) const {
@@ -49,16 +91,16 @@ class Patches {
   }
 
   // Fills one row, kStride from the last, for each pixel of a segment.
-  void gather(int64_t chunk, const float* x, const Segment& segment, float* rows) const {
+  void gather(const Chunk& chunk, const float* x, const Segment& segment, float* rows) const {
     const Axis columns = window_.axes[2];
     const int64_t channels = conv_.channels, count = segment.count;
     if (const float* corner = segment.corner) {
-      for (const Run run : chunks_[chunk].runs) {
+      for (const Run run : Span<Run>{chunk.runs, chunk.run_count}) {
         copy(run, count, rows, [=](int64_t p) { return corner + p * columns.stride * channels; });
       }
       return;
     }
-    for (const Tap& tap : chunks_[chunk].taps) {
+    for (const Tap& tap : Span<Tap>{chunk.taps, chunk.tap_count}) {
       const int64_t row = window_.row(segment.first, tap.at[0], tap.at[1]), first = segment.first.at[2], w = tap.at[2];
       copy(tap.channels, count, rows, [=](int64_t p) {
         const int64_t column = columns.source(first + p, w);
@@ -68,41 +110,6 @@ class Patches {
   }
 
  private:
-  struct Run {
-    int64_t to, from, count;
-  };
-
-  struct Tap {
-    Run channels;
-    int64_t at[kAxes];
-  };
-
-  // Some rows of the weights, and that part of a patch in two forms: tap by tap, and, for a window
-  // that reads no padding, as the fewest copies counted from its corner.
-  struct Chunk {
-    Range rows;
-    std::vector<Tap> taps;
-    std::vector<Run> runs;
-  };
-
-  Chunk describe(Range rows) const {
-    const Axis* axes = window_.axes;
-    Chunk chunk{rows, {}, {}};
-    for (int64_t row = rows.begin; row < rows.end; row += chunk.taps.back().channels.count) {
-      const int64_t tap = row / conv_.inputs, channel = row % conv_.inputs, line = tap / axes[2].taps;
-      const int64_t d = line / axes[1].taps, h = line % axes[1].taps, w = tap % axes[2].taps;
-      Run run{row - rows.begin, channel, std::min(conv_.inputs - channel, rows.end - row)};
-      chunk.taps.push_back({run, {d, h, w}});
-      run.from += conv_.channels * window_.input(0, d * axes[0].dilation, h * axes[1].dilation, w * axes[2].dilation);
-      if (!chunk.runs.empty() && chunk.runs.back().from + chunk.runs.back().count == run.from) {
-        chunk.runs.back().count += run.count;
-      } else {
-        chunk.runs.push_back(run);
-      }
-    }
-    return chunk;
-  }
-
   // Copies a run from source(p) to each row p. A null source is padding. Whole vectors are stored,
   // so what follows the run in a row must be written after it.
   template <class Source> JAXRT_INLINE static void copy(const Run run, int64_t count, float* rows, Source source) {
@@ -117,8 +124,9 @@ class Patches {
 
   const Convolution& conv_;
   const Window& window_;
+  const int64_t chunk_rows_;
   Range interior_[kAxes];
-  std::vector<Chunk> chunks_;
+  bool has_interior_ = true;
 };
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

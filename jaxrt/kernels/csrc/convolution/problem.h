@@ -5,7 +5,7 @@
 #include "convolution/strip.h"
 #include "convolution/window.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 // The weights are [groups, panels, taps * inputs, kPanel].
 struct Convolution {
@@ -27,7 +27,7 @@ struct Convolution {
     inputs = channels / groups;
     outputs = output.channels / groups;
     panels = ceil_div(outputs, kPanel);
-    depth = window.taps * inputs;
+    depth = times(window.taps, inputs);
     require(call.input(1).has_shape({groups, panels, depth, kPanel}), "the weights do not fit the input and output");
   }
 
@@ -43,8 +43,8 @@ struct Convolution {
 // Below this many multiply-adds, a thread costs more to call than it saves.
 inline constexpr int64_t kWorkPerThread = 1 << 18;
 
-inline int64_t threads_for(const Call& call, int64_t work) {
-  return std::clamp<int64_t>(work / kWorkPerThread, 1, call.threads());
+inline int64_t threads_for(const Call& call, double work) {
+  return std::clamp<double>(work / kWorkPerThread, 1, call.threads());
 }
 
 // A grid of tasks over rows and strips. No sum is divided, so results never depend on it.
@@ -72,4 +72,4 @@ struct Grid {
   Range strips(int64_t total, int64_t task) const { return part(total, strip_parts, task % strip_parts); }
 };
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

@@ -7,7 +7,7 @@
 #include "call.h"
 #include "simd.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 // Weights are stored in panels of this many output channels, whatever the instruction set.
 inline constexpr int kPanel = 16;
@@ -79,4 +79,4 @@ JAXRT_INLINE void multiply(const float* rows, int count, const Strip& strip, flo
   }
 }
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

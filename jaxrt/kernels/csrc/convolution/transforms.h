@@ -8,7 +8,7 @@
 
 #include "simd.h"
 
-namespace jaxrt::winograd {
+namespace jaxrt::windows::winograd {
 
 inline constexpr int kTile = 4, kSpan = 6, kPoints = kSpan * kSpan;
 inline constexpr double kNear = 0.70710678118654752, kFar = 2 * kNear;
@@ -38,4 +38,4 @@ JAXRT_INLINE std::array<Vec, kTile> restore(const Six& m) {
           m[5] + float(near * kNear / 2) * near_odd + float(far * kFar * 2) * far_odd};
 }
 
-}  // namespace jaxrt::winograd
+}  // namespace jaxrt::windows::winograd

@@ -3,7 +3,7 @@
 
 #include "call.h"
 
-namespace jaxrt {
+namespace jaxrt::windows {
 
 inline constexpr int kAxes = 3;
 
@@ -15,7 +15,10 @@ struct Range {
 };
 
 // One of `parts` nearly equal parts of [0, total).
-inline Range part(int64_t total, int64_t parts, int64_t i) { return {total * i / parts, total * (i + 1) / parts}; }
+inline Range part(int64_t total, int64_t parts, int64_t i) {
+  const int64_t least = total / parts, longer = total % parts, begin = i * least + std::min(i, longer);
+  return {begin, begin + least + (i < longer)};
+}
 
 // One spatial axis, in the terms of `lax.conv_general_dilated`. `spread` is the input's dilation.
 struct Axis {
@@ -57,6 +60,7 @@ struct Window {
     for (int a = 0; a < kAxes; ++a) {
       axes[a] = {x.dim(a + 1), y.dim(a + 1), attribute("taps", a, 1), attribute("strides", a, 1),
                  attribute("dilation", a, 1), attribute("spread", a, 1), attribute("padding", a, -kLimit)};
+      require(axes[a].outputs <= kMostOutputs, "an axis is too long");
       taps *= axes[a].taps;
       require(taps <= kLimit, "the window is too large");
     }
@@ -96,7 +100,7 @@ struct Window {
 
  private:
   // Keeps the products of positions, strides and sizes far from overflow.
-  static constexpr int64_t kLimit = 1 << 24;
+  static constexpr int64_t kLimit = 1 << 24, kMostOutputs = int64_t{1} << 36;
 };
 
-}  // namespace jaxrt
+}  // namespace jaxrt::windows

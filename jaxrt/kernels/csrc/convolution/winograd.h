@@ -10,7 +10,7 @@
 #include "convolution/direct.h"
 #include "convolution/transforms.h"
 
-namespace jaxrt::winograd {
+namespace jaxrt::windows::winograd {
 
 inline int64_t count_tiles(const Window& window) {
   return window.images * ceil_div(window.axes[1].outputs, kTile) * ceil_div(window.axes[2].outputs, kTile);
@@ -39,14 +39,21 @@ class Task {
   static constexpr int kMostTiles = 48;
   static constexpr int kChunk = 64;  // The input channels whose weights are transformed together.
 
-  Task(const Convolution& conv, const Direct& direct, Range tiles, Range strips)
+  // The floats that a task of that size works in.
+  static int64_t room(const Convolution& conv, const Direct& direct, int64_t tiles, int64_t strips) {
+    const int64_t inputs = ceil_div(conv.inputs, kChunk) * (tiles * kChunk + kSkew), sums = tiles * kStrip + kSkew;
+    return kPoints * (kWeightStride + sums + inputs) + round_up(conv.inputs, kPanel) +
+           direct.room(Direct::kMostPixels, strips);
+  }
+
+  Task(const Convolution& conv, const Direct& direct, Range tiles, Range strips, float* room)
       : conv_(conv), direct_(direct), tiles_(tiles), strips_(strips), chunks_(ceil_div(conv.inputs, kChunk)),
         input_stride_(tiles.size() * kChunk + kSkew), sum_stride_(tiles.size() * kStrip + kSkew) {
-    static thread_local Scratch scratch;
-    weights_ = scratch.get<float>(kPoints * (kWeightStride + sum_stride_ + chunks_ * input_stride_) + conv.inputs);
+    weights_ = room;
     sums_ = weights_ + kPoints * kWeightStride;
     inputs_ = sums_ + kPoints * sum_stride_;
     zeros_ = inputs_ + kPoints * chunks_ * input_stride_;
+    patches_ = zeros_ + round_up(conv.inputs, kPanel);
     std::fill_n(zeros_, conv.inputs, 0.0f);
   }
 
@@ -211,7 +218,7 @@ class Task {
           *end++ = {begin, begin + tile->width};
         }
       }
-      direct_.compute({lines, end - lines}, 0, strips);
+      direct_.compute({lines, end - lines}, 0, strips, patches_);
     }
   }
 
@@ -223,15 +230,17 @@ class Task {
   float* inputs_;   // [chunks, points, tiles, kChunk]
   float* sums_;     // [points, tiles, kStrip]
   float* zeros_;    // One pixel of padding.
+  float* patches_;  // The room of the direct method.
 };
 
 inline void run(const Call& call, const Convolution& conv, const Direct& direct) {
   const int64_t tiles = count_tiles(conv.window), strips = conv.strips();
-  const int64_t threads = threads_for(call, tiles * kPoints * conv.inputs * conv.outputs);
+  const int64_t threads = threads_for(call, double(tiles) * kPoints * conv.inputs * conv.outputs);
   const Grid grid = Grid::choose(tiles, Task::kMostTiles, strips, strips, threads);
-  call.parallel(grid.tasks(), [&](int64_t i) {
-    Task(conv, direct, grid.rows(tiles, i), grid.strips(strips, i)).run();
+  const int64_t floats = Task::room(conv, direct, ceil_div(tiles, grid.row_parts), ceil_div(strips, grid.strip_parts));
+  call.parallel(grid.tasks(), 4 * floats, [&](int64_t i, Worker& worker) {
+    Task(conv, direct, grid.rows(tiles, i), grid.strips(strips, i), reinterpret_cast<float*>(worker.memory)).run();
   });
 }
 
-}  // namespace jaxrt::winograd
+}  // namespace jaxrt::windows::winograd

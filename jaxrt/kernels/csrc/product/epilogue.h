@@ -5,7 +5,7 @@
 #include "functions.h"
 #include "product/tile.h"
 
-namespace jaxrt {
+namespace jaxrt::products {
 
 // In the order of `OPERATIONS` in product.py.
 enum class Op {
@@ -84,4 +84,4 @@ inline void apply(Op op, Patch to, Patch left, Patch right, int64_t rows, int64_
 #undef JAXRT_CASE
 }
 
-}  // namespace jaxrt
+}  // namespace jaxrt::products

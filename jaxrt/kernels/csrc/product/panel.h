@@ -20,7 +20,7 @@
 #include "call.h"
 #include "simd.h"
 
-namespace jaxrt {
+namespace jaxrt::products {
 
 inline constexpr int kPanel = 32, kPanelVectors = kPanel / kFloats;
 // Depth is padded to whole chunks.
@@ -57,6 +57,8 @@ struct CompactLayout {
   int64_t panel_words() const { return kPanel + chunks * kChunkSize * 3 / 8; }
   int64_t starts() const { return panels * panel_words(); }
   int64_t exceptions() const { return starts() + panels + 1; }
+  // Until this holds, the sizes above may overflow.
+  bool fits(int64_t words) const { return panels <= words / (panel_words() + 1) && exceptions() <= words; }
   // How many exceptions fit in a buffer of `words`.
   int64_t room(int64_t words) const { return (words - exceptions()) / 2; }
 };
@@ -151,4 +153,4 @@ inline void expand(CompactReader panel, int64_t chunks, BFloat16* out) {
   for (int64_t chunk = 0; chunk < chunks; ++chunk) panel.expand(out + chunk * kChunkSize);
 }
 
-}  // namespace jaxrt
+}  // namespace jaxrt::products

@@ -7,7 +7,7 @@
 
 #include "product/panel.h"
 
-namespace jaxrt {
+namespace jaxrt::products {
 
 // A tile of x is stored as [chunks, rows, kChunk].
 inline constexpr int kTileRows = kFloats == 16 ? 12 : kFloats * kRegisters == 128 ? 6 : 4;
@@ -46,6 +46,7 @@ JAXRT_INLINE Vec add_pair_products(Vec sum, Bits a, Bits b) {
   return sum;
 }
 
+using jaxrt::store;
 JAXRT_INLINE void store(BFloat16* to, Vec x) {
   __m256i rounded;
   asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
@@ -210,4 +211,4 @@ template <bool kRound, class X> void pack_tile(const float* x, int64_t rows, int
   }
 }
 
-}  // namespace jaxrt
+}  // namespace jaxrt::products

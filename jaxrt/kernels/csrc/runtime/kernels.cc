@@ -5,6 +5,9 @@
 // A bundle stores these names, so none may go or change its meaning.
 #define JAXRT_KERNELS(X)                                                           \
   X("machine.run", machine) X("machine64.run", machine64)                          \
+  X("product.product", product) X("compact.columns", columns)                      \
+  X("convolution.convolve", convolve) X("convolution.depthwise", depthwise)        \
+  X("convolution.max_pool", max_pool)                                              \
   X("attention.attention", attention)                                              \
   X("rows.normalize", normalize) X("rows.rotate", rotate) X("rows.hold", hold) X("rows.write", write)
 
