@@ -14,6 +14,9 @@ ALONE = -1
 """Some kernels can read an operand from inside a longer vector. Their parameter `starts` says, for each
 operand, where it begins in the vector that is passed in its place, or has this."""
 
+CALLS: dict[Primitive, Callable[..., Sequence[jax.Array]]] = {}
+"""The function of its operands and parameters that each kernel's primitive stands for."""
+
 
 def define(
     name: str,
@@ -43,6 +46,7 @@ def define(
     primitive.def_abstract_eval(abstract)
     mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=True))
     batching.primitive_batchers[primitive] = rule
+    CALLS[primitive] = run
     return primitive
 
 

@@ -2,6 +2,7 @@
 
 The phases are `rewrites/`, `select/`, and lowering in `storage/` and `machine/`. A pass is a function of a
 `Rewriter`, and `patterns/` has what several of them look for.
+For a bundle, `closing/` then leaves XLA nothing.
 """
 
 from jaxrt.optimize.contract import Optimized, Recipe, Target, UnfitWeightsError

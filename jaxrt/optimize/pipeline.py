@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxrt.graph import Graph, prune
 from jaxrt.graph.kinds import uses_references
+from jaxrt.optimize.closing import closure, constants, expansion, windows
 from jaxrt.optimize.contract import Optimized, Target
 from jaxrt.optimize.machine.fusion import fuse, is_small
 from jaxrt.optimize.rewriter import Pass, Rewriter
@@ -34,7 +35,18 @@ KERNELS = (
     updates.native_updates,
 )
 FALLBACKS = (batch_norm.fold_batch_norm, prefixes.attend_to_prefixes)
-LOWERINGS = (precision.lower_precision, folding.fold_weights, tables.table_rows, fuse)
+STORAGE = (precision.lower_precision, folding.fold_weights, tables.table_rows)
+LOWERINGS = (*STORAGE, fuse)
+CLOSINGS = (
+    *STORAGE,
+    constants.fold_constants,
+    expansion.expand,
+    constants.share_constants,
+    windows.look_up_first,
+    windows.native_windows,
+    closure.close,
+)
+"""What takes the place of `LOWERINGS` for a closed target."""
 
 
 def optimize(
@@ -52,9 +64,11 @@ def optimize(
         return program
 
     written = Optimized(prune(graph))
+    if target.closed:
+        closure.require_kernels(written.graph, target)
     if any(map(uses_references, graph.operations)):
         # The other passes move operations, and would take a read past the write that it has to follow.
         return run([precision.lower_precision], written)
     rewritten = run(REWRITES, written)
     selected = run(FALLBACKS if is_small(rewritten.graph, target) else (*KERNELS, *FALLBACKS), rewritten)
-    return run(LOWERINGS, selected)
+    return run(CLOSINGS if target.closed else LOWERINGS, selected)

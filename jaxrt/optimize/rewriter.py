@@ -27,6 +27,7 @@ class Rewriter(Editor):
         self._recipes = dict(program.recipes)
         self._weights = dict(self.graph.weights)
         self._names = {value: name for name, value in self._weights.items()}
+        self._given = self.graph
 
     @functools.cached_property
     def _static(self) -> set[Value]:
@@ -90,7 +91,8 @@ class Rewriter(Editor):
 
     def finish(self) -> Optimized:
         """The graph with every edit applied, and without what is then unused."""
-        graph = prune(replace(self.edited(), weights=self._weights)) if self._replaced else self.graph
+        changed = self._replaced or self.graph is not self._given
+        graph = prune(replace(self.edited(), weights=self._weights)) if changed else self.graph
         needed = list(graph.weights)
         for name in needed:
             needed.extend(self._recipes[name].sources if name in self._recipes else ())

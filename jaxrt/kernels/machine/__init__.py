@@ -3,7 +3,7 @@
 from jaxrt.kernels.machine.arena import ALIGNMENT, aligned
 from jaxrt.kernels.machine.assemble import Bytecode, Instruction, assemble
 from jaxrt.kernels.machine.views import Buffer, View
-from jaxrt.kernels.machine.words import NARROW, WIDE, Words
+from jaxrt.kernels.machine.words import NARROW, WIDE, Words, kind_of
 
 __all__ = [
     "ALIGNMENT",
@@ -16,4 +16,5 @@ __all__ = [
     "Words",
     "aligned",
     "assemble",
+    "kind_of",
 ]

@@ -13,12 +13,15 @@ from jaxrt.kernels.machine.arena import ALIGNMENT, aligned, allocate
 from jaxrt.kernels.machine.views import Buffer, View
 from jaxrt.kernels.machine.words import NARROW, Words
 
+_SERIAL = ("shuffle", "order", "pick")
+"""These take one word at a time, so they gain nothing from whole vectors."""
+
 
 class Instruction(NamedTuple):
     """One step of the machine. csrc/machine/opcodes.h lists the opcodes.
 
     The operands all have the shape `(taps, depth, rows, columns)`, and the first is written. A
-    `repeat` or a `when` runs the next `body` instructions.
+    `repeat`, a `while` or a `when` runs the next `body` instructions.
     """
 
     opcode: str
@@ -82,7 +85,7 @@ def assemble(
             shape = (*shape[:3], shape[3] + (ALIGNMENT if others[0].buffer in offsets else 0))
             places[out.buffer] = len(sizes), 0
             sizes.append(shape[3])
-        padded = opcode != "shuffle" and out.buffer in offsets and _can_pad(operands, places, sizes)
+        padded = opcode not in _SERIAL and out.buffer in offsets and _can_pad(operands, places, sizes)
         code += opcodes.setdefault(opcode, len(opcodes)), body, padded, *shape
         for view in operands:
             number, offset = places[view.buffer]

@@ -1,19 +1,33 @@
 """Rules for elementwise operations."""
 
-from collections.abc import Callable
-
 import numpy as np
 from jax import lax
 
 from jaxrt.graph import Operation
+from jaxrt.kernels.machine import kind_of
 from jaxrt.optimize.machine.emitter import Emitter
-from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule, wrapped
+from jaxrt.optimize.machine.narrow import as_integers, wrapped
+from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, fits, never, rule
 from jaxrt.optimize.machine.tensors import Chosen, Operand, pieces
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "eq", "ne")
 _SIGNED = ("div", "max", "min", "abs", "sign", "lt", "le")
 _FUNCTIONS = ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc")
-_SERIAL = ("sin", "cos", "atan2")
+_SERIAL: tuple[str, ...] = (
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "atan2",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
+_SERIAL += ("cbrt", "exp2", "log2", "rem")
 _BITWISE = {"and": "integers.both", "or": "integers.either", "xor": "integers.differ"}
 
 OPCODES = {
@@ -22,7 +36,9 @@ OPCODES = {
         for k in (*_ARITHMETIC, *_SIGNED, *_FUNCTIONS, *_SERIAL, "is_finite", "floor", "ceil")
     },
     "i": {k: f"integers.{k}" for k in (*_ARITHMETIC, *_SIGNED, "rem")} | _BITWISE,
-    "u": {k: f"integers.{k}" for k in _ARITHMETIC} | _BITWISE,
+    "u": {k: f"integers.{k}" for k in _ARITHMETIC}
+    | {k: f"naturals.{k}" for k in (*_SIGNED, "rem") if k != "abs"}
+    | _BITWISE,
     "b": {k: f"integers.{k}" for k in ("eq", "ne", "lt", "le", "max", "min")} | _BITWISE,
 }
 """For each kind of dtype, the instruction that stands for a primitive."""
@@ -35,24 +51,23 @@ _MOST_PIECES = 16
 
 
 def _opcode(operation: Operation) -> str | None:
-    return OPCODES[operation.inputs[0].dtype.kind].get(_ALIASES.get(operation.kind, operation.kind))
+    return OPCODES[kind_of(operation.inputs[0].dtype)].get(_ALIASES.get(operation.kind, operation.kind))
 
 
 def _has_opcode(operation: Operation) -> bool:
-    opcode, (out,) = _opcode(operation), operation.outputs
     dtypes = {value.dtype for value in operation.inputs}
-    if opcode is None or len(dtypes) > 1 or out.dtype not in (*dtypes, np.dtype(bool)):
-        return False
-    slow = operation.kind in _SERIAL or opcode in ("integers.div", "integers.rem")
+    plain = len(dtypes) == 1 and operation.outputs[0].dtype in (*dtypes, np.dtype(bool))
+    return plain and _opcode(operation) is not None
+
+
+def _is_small(operation: Operation) -> bool:
+    (out,) = operation.outputs
+    slow = operation.kind in _SERIAL or (operation.kind == "div" and out.dtype.kind != "f")
     slow |= operation.kind in ("erf", "erfc") and out.dtype == np.float64
     return fits([out], _MOST_SERIAL) if slow else fits([out])
 
 
-def _has_dtype(*kinds: str) -> Callable[[Operation], bool]:
-    return lambda operation: fits(operation.outputs) and operation.inputs[0].dtype.kind in kinds
-
-
-@rule(*OPCODES["f"] | OPCODES["i"] | _ALIASES, accepts=_has_opcode, gain=1)
+@rule(*OPCODES["f"] | OPCODES["i"] | _ALIASES, able=_has_opcode, pays=_is_small, gain=1)
 def _direct(emitter: Emitter, operation: Operation, *inputs: Operand) -> Operand:
     opcode = _opcode(operation)
     assert opcode is not None
@@ -65,22 +80,39 @@ def _not(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return emitter.map("integers.differ", x, emitter.constant(ones, np.int32))
 
 
+@rule("shift_left", "shift_right_logical", "shift_right_arithmetic", pays=never, gain=1)
+def _shift(emitter: Emitter, operation: Operation, x: Operand, places: Operand) -> Operand:
+    if operation.kind == "shift_left":
+        return emitter.map("integers.shift_left", x, places)
+    kind, family = ("u", "naturals") if operation.kind == "shift_right_logical" else ("i", "integers")
+    x = as_integers(emitter, x, operation.inputs[0].dtype, kind)
+    return emitter.map(f"{family}.shift_right", x, places)
+
+
+@rule("population_count", "clz", pays=never, gain=1)
+def _count_bits(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
+    dtype = operation.inputs[0].dtype
+    count = emitter.map(f"naturals.{operation.kind}", as_integers(emitter, x, dtype, "u"))
+    spare = emitter.constant(emitter.words.spare(dtype), np.int32)
+    return emitter.map("integers.sub", count, spare) if operation.kind == "clz" else count
+
+
 @rule("round", gain=1)
 def _round(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     even = operation.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
     return emitter.map("floats.round_even" if even else "floats.round_away", x)
 
 
-@rule("clamp", accepts=_has_dtype("f", "i"), gain=1)
+@rule("clamp", gain=1)
 def _clamp(emitter: Emitter, operation: Operation, low: Operand, x: Operand, high: Operand) -> Operand:
-    opcodes = OPCODES[operation.outputs[0].dtype.kind]
+    opcodes = OPCODES[kind_of(operation.outputs[0].dtype)]
     return emitter.map(opcodes["min"], emitter.map(opcodes["max"], x, low), high)
 
 
-@rule("square", "integer_pow", accepts=_has_dtype("f", "i", "u"), gain=1)
+@rule("square", "integer_pow", gain=1)
 def _power(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     (out,), exponent = operation.outputs, operation.params.get("y", 2)
-    one, opcodes = emitter.constant(1, out.dtype), OPCODES[out.dtype.kind]
+    one, opcodes = emitter.constant(1, out.dtype), OPCODES[kind_of(out.dtype)]
     if exponent == 0:
         return one.broadcast(out.shape)
     power = x
@@ -90,18 +122,18 @@ def _power(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return power if exponent > 0 else emitter.map(opcodes["div"], one, power)
 
 
-@rule("one_minus_square", accepts=_has_dtype("f"), gain=1)
+@rule("one_minus_square", able=lambda operation: kind_of(operation.inputs[0].dtype) == "f", gain=1)
 def _one_minus_square(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     one = emitter.constant(1, np.float32)
     return emitter.map("floats.mul", emitter.map("floats.add", one, x), emitter.map("floats.sub", one, x))
 
 
 def _is_real_power(operation: Operation) -> bool:
-    base, exponent = (value.dtype.kind for value in operation.inputs)
-    return base == "f" and exponent in "fi" and fits(operation.outputs, _MOST_SERIAL)
+    base, exponent = (kind_of(value.dtype) for value in operation.inputs)
+    return base == "f" and exponent in "fi"
 
 
-@rule("pow", accepts=_is_real_power, gain=1)
+@rule("pow", able=_is_real_power, pays=lambda op: fits(op.outputs, _MOST_SERIAL), gain=1)
 def _real_power(emitter: Emitter, operation: Operation, base: Operand, exponent: Operand) -> Operand:
     if operation.inputs[1].dtype.kind == "i":
         exponent = emitter.map("integers.to_float", exponent)
@@ -109,12 +141,12 @@ def _real_power(emitter: Emitter, operation: Operation, base: Operand, exponent:
 
 
 def _is_selectable(operation: Operation) -> bool:
-    # A pool chooses between all of a lane's new state and its old state.
     which, *cases = operation.inputs
-    return len(cases) == 2 and which.dtype == bool and fits(operation.outputs, MOST_COPIED)
+    return len(cases) == 2 and which.dtype == bool
 
 
-@rule("select_n", accepts=_is_selectable, gain=1)
+# A pool chooses between all of a lane's new state and its old state.
+@rule("select_n", able=_is_selectable, pays=lambda op: fits(op.outputs, MOST_COPIED), gain=1)
 def _select(emitter: Emitter, operation: Operation, which: Operand, zero: Operand, other: Operand) -> Operand:
     which = emitter.view(which)
     if not which.varying and pieces(zero) + pieces(other) <= _MOST_PIECES:
@@ -122,24 +154,27 @@ def _select(emitter: Emitter, operation: Operation, which: Operand, zero: Operan
     return emitter.map("select", which, zero, other)
 
 
-def _is_convertible(operation: Operation) -> bool:
+def _is_small_conversion(operation: Operation) -> bool:
     kinds = {operation.inputs[0].dtype.kind, operation.outputs[0].dtype.kind}
     return kinds != {"u", "f"} and fits(operation.outputs, MOST_COPIED if len(kinds) == 1 else MOST_ELEMENTS)
 
 
-@rule("convert_element_type", accepts=_is_convertible)
+@rule("convert_element_type", pays=_is_small_conversion)
 def _convert(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     before, after = operation.inputs[0].dtype, operation.outputs[0].dtype
-    if before == after:
+    old, new = kind_of(before), kind_of(after)
+    if before == after or (old == "b" and new != "f"):
         return x
-    if after.kind == "b":
-        return emitter.map(OPCODES[before.kind]["ne"], x, emitter.constant(0, before))
-    if after.kind == "f":
-        return emitter.map("integers.to_float", x)
-    if before.kind != "f":
+    if new == "b":
+        return emitter.map(OPCODES[old]["ne"], x, emitter.constant(0, before))
+    if old == new and before.itemsize < after.itemsize:
+        return x
+    if new == "f" and old != "f":
+        x = emitter.map("naturals.to_float" if old == "u" else "integers.to_float", x)
+    if new == "f" or old != "f":
         return wrapped(emitter, x, after)
-    x = emitter.map("floats.to_int", x)
-    if after == emitter.words.whole:
+    x = emitter.map("floats.to_natural" if new == "u" else "floats.to_int", x)
+    if not emitter.words.spare(after):
         return x
     least, most = (emitter.constant(limit, after) for limit in (np.iinfo(after).min, np.iinfo(after).max))
-    return emitter.map("integers.min", emitter.map("integers.max", x, least), most)
+    return emitter.map(OPCODES[new]["min"], emitter.map(OPCODES[new]["max"], x, least), most)

@@ -27,6 +27,15 @@ def merged(views: Sequence[View], axes: Iterable[int]) -> list[Axis]:
     return loops
 
 
+def with_loops(views: Sequence[View], loops: Sequence[Axis]) -> list[View]:
+    """The views with one axis for each of the loops."""
+    shape = tuple(axis.size for axis in loops)
+    return [
+        view._replace(shape=shape, strides=tuple(axis.strides[n] for axis in loops))
+        for n, view in enumerate(views)
+    ]
+
+
 def take_longest(loops: list[Axis], among: Iterable[Axis] | None = None) -> Axis | None:
     """Removes the longest of `loops`, or the longest `among` them, and returns it."""
     longest = max(reversed(loops) if among is None else among, key=lambda axis: axis.size, default=None)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxrt.graph import Value
 from jaxrt.kernels.machine import Buffer, Instruction, View, Words
-from jaxrt.optimize.machine.axes import Axis, merged, take_longest, tiles
+from jaxrt.optimize.machine.axes import Axis, merged, take_longest, tiles, with_loops
 from jaxrt.optimize.machine.tensors import Chosen, Joined, Operand, Reshaped, join
 
 _NARROWEST_COPY = 4
@@ -24,11 +25,14 @@ def fresh(shape: Sequence[int], order: Sequence[int] | None = None) -> View:
 class Emitter:
     """The instructions so far, and the buffers that can be made from weights at plan time.
 
-    Each of those is a weight, by its name, or a row-major copy of a view of another one.
+    Each of those is a weight, by its name, or a row-major copy of a view of another one. Loops beyond an
+    instruction's own become up to `most_unrolled` instructions, and past that a `repeat`.
     """
 
-    def __init__(self, words: Words) -> None:
-        self.words = words
+    def __init__(self, words: Words, most_unrolled: float = math.inf) -> None:
+        self.words, self.most_unrolled = words, most_unrolled
+        self.overwritten: set[Value] = set()
+        """The values that an update changes in place, so that no view of one may be kept."""
         self.instructions: list[Instruction] = []
         self.weights: dict[Buffer, str | View] = {}
         self._constants: dict[bytes, Buffer] = {}
@@ -137,9 +141,25 @@ class Emitter:
 
     def emit(self, opcode: str, views: Sequence[View], outer: list[Axis], columns: Axis | None) -> None:
         rows = take_longest(outer)
-        self.instructions += (
-            Instruction(opcode, x) for x in tiles(views, outer, [None, None, rows, columns])
-        )
+        for operands in self.tiles(views, outer, [], [None, None, rows, columns]):
+            self.instructions.append(Instruction(opcode, operands))
+
+    def tiles(
+        self,
+        views: Sequence[View],
+        free: Sequence[Axis],
+        summed: Sequence[Axis],
+        inner: Sequence[Axis | None],
+    ) -> Iterator[tuple[View, ...]]:
+        """As `axes.tiles` over `free` and `summed`. Each tile must be used before the next is asked for."""
+        rest = list(free)
+        count = math.prod(axis.size for axis in (*free, *summed))
+        if count <= self.most_unrolled or (rolled := take_longest(rest)) is None:
+            yield from tiles(views, [*free, *summed], inner)
+            return
+        whole = with_loops(views, [rolled, *rest, *summed, *filter(None, inner)])
+        with self.repeat(rolled.size) as index:
+            yield from self.tiles([self.window(x, 0, index, 1) for x in whole], rest, summed, inner)
 
     @contextmanager
     def repeat(self, count: int) -> Iterator[View]:
@@ -147,6 +167,10 @@ class Emitter:
         counter = fresh(())
         with self._body("repeat", counter.broadcast((1, 1, count, 1))):
             yield counter
+
+    def as_long_as(self, x: View) -> AbstractContextManager[None]:
+        """Runs the instructions of the `with` block until they leave the scalar `x` at 0."""
+        return self._body("while", x.broadcast((1, 1, 1, 1)))
 
     def when(self, x: View, value: int) -> AbstractContextManager[None]:
         """Runs the instructions of the `with` block only if the first element of `x` is `value`."""

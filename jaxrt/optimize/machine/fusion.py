@@ -11,7 +11,15 @@ from jaxrt.graph import Graph, Operation, Value
 from jaxrt.graph.kinds import PRODUCTS
 from jaxrt.kernels.machine import NARROW, WIDE, Words
 from jaxrt.optimize.contract import Target
-from jaxrt.optimize.machine import arithmetic, control, indexing, layout, products, reductions  # noqa: F401 (rules)
+from jaxrt.optimize.machine import (  # noqa: F401 (rules)
+    arithmetic,
+    control,
+    indexing,
+    layout,
+    products,
+    reductions,
+    sorting,
+)
 from jaxrt.optimize.machine.calls import compile_region
 from jaxrt.optimize.machine.regions import partition
 from jaxrt.optimize.machine.rules import MOST_COPIED, is_supported
@@ -23,7 +31,7 @@ _MOST_WEIGHTS = 1 << 23
 _MOST_POOL_WEIGHTS = 1 << 20
 """Each lane of a pool reads the weights again, so there they must stay in a core's own cache."""
 
-_MOST_WIDENED = 1 << 14
+MOST_WIDENED = 1 << 14
 """A narrow weight with more elements is better read as it is, by the kernel for products."""
 
 _LEAST_LOOP_WORK = 256
@@ -33,15 +41,15 @@ _HEAVY = (*PRODUCTS, "scan", "filled", "reduce_window_sum", "reduce_window_max")
 
 
 def is_fusable(operation: Operation, target: Target) -> bool:
-    return any(is_supported(operation, words) for words in _machines(target))
+    return any(is_supported(operation, words) for words in usable_machines(target))
 
 
 def is_small(graph: Graph, target: Target) -> bool:
     """Whether `fuse` will take all of a graph's heavy work, so that other kernels would only split it up."""
-    if not (machines := _machines(target)) or target.weight_dtype or target.compute_dtype:
+    if not (machines := usable_machines(target)) or target.weight_dtype or target.compute_dtype:
         return False
     weights = graph.weights.values()
-    if any(_is_narrow(weight) and weight.size > _MOST_WIDENED for weight in weights):
+    if any(_is_narrow(weight) and weight.size > MOST_WIDENED for weight in weights):
         return False
     most = _MOST_POOL_WEIGHTS if target.lanes else _MOST_WEIGHTS
     light = sum(weight.nbytes for weight in weights) <= most
@@ -51,7 +59,7 @@ def is_small(graph: Graph, target: Target) -> bool:
 
 def fuse(editor: Rewriter) -> None:
     """Puts the small operations in native calls, and packs their weights."""
-    if not (machines := _machines(editor.target)) or _is_tiny_loops(editor):
+    if not (machines := usable_machines(editor.target)) or _is_tiny_loops(editor):
         return
     packable, operations = _packable(editor.graph), list[Operation]()
     for region in partition(editor, machines):
@@ -71,7 +79,7 @@ def _is_tiny_loops(editor: Rewriter) -> bool:
     return bool(heavy) and all(control.is_tiny_loop(operation, _LEAST_LOOP_WORK) for operation in heavy)
 
 
-def _machines(target: Target) -> list[Words]:
+def usable_machines(target: Target) -> list[Words]:
     usable = (words for words in (NARROW, WIDE) if jax.dtypes.canonicalize_dtype(words.real) == words.real)
     return [words for words in usable if target.native and kernels.available(words.family)]
 
@@ -83,7 +91,7 @@ def _packable(graph: Graph) -> dict[Value, str]:
     for operation in graph.operations:
         if operation.kind == "convert_element_type" and operation.outputs[0].dtype == np.float32:
             (weight,) = operation.inputs
-            if weight in names and _is_narrow(weight) and weight.size <= _MOST_WIDENED:
+            if weight in names and _is_narrow(weight) and weight.size <= MOST_WIDENED:
                 packable[operation.outputs[0]] = names[weight]
     return packable
 

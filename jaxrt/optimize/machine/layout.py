@@ -9,6 +9,7 @@ from jaxrt.graph import Operation
 from jaxrt.graph.axes import changed
 from jaxrt.kernels.machine import View
 from jaxrt.optimize.machine.emitter import Emitter, fresh
+from jaxrt.optimize.machine.narrow import decoded, encoded
 from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, rule
 from jaxrt.optimize.machine.tensors import Operand, join, reshape
 
@@ -20,13 +21,15 @@ def _at_most(elements: int) -> Callable[[Operation], bool]:
 _copyable, _shufflable = _at_most(MOST_COPIED), _at_most(4 * MOST_ELEMENTS)
 
 
-def _keeps_its_bits(operation: Operation) -> bool:
-    return _copyable(operation) and operation.inputs[0].shape == operation.outputs[0].shape
-
-
-@rule("copy", "stop_gradient", "name", "bitcast_convert_type", accepts=_keeps_its_bits)
+@rule("copy", "stop_gradient", "name", pays=_copyable)
 def _same(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return x
+
+
+@rule("bitcast_convert_type", able=lambda op: op.inputs[0].shape == op.outputs[0].shape, pays=_copyable)
+def _reinterpret(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
+    before, after = operation.inputs[0].dtype, operation.outputs[0].dtype
+    return x if before == after else decoded(emitter, encoded(emitter, x, before), after)
 
 
 @rule("filled")
@@ -35,14 +38,14 @@ def _cache(emitter: Emitter, operation: Operation, cache: Operand, count: Operan
     return cache
 
 
-@rule("reshape", "squeeze", accepts=_copyable)
+@rule("reshape", "squeeze", pays=_copyable)
 def _reshape(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     if operation.kind == "reshape" and operation.params["dimensions"] is not None:
         x = emitter.transpose(x, operation.params["dimensions"])
     return reshape(x, operation.outputs[0].shape)
 
 
-@rule("broadcast_in_dim", accepts=_shufflable)
+@rule("broadcast_in_dim", pays=_shufflable)
 def _broadcast(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     (before,), (after,) = operation.inputs, operation.outputs
     axes = operation.params["broadcast_dimensions"]
@@ -51,12 +54,12 @@ def _broadcast(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return emitter.view(x).broadcast(after.shape, axes)
 
 
-@rule("transpose", accepts=_shufflable)
+@rule("transpose", pays=_shufflable)
 def _transpose(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return emitter.transpose(x, operation.params["permutation"])
 
 
-@rule("rev", accepts=_shufflable)
+@rule("rev", pays=_shufflable)
 def _reverse(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     view = emitter.view(x)
     for axis in operation.params["dimensions"]:
@@ -64,7 +67,7 @@ def _reverse(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return view
 
 
-@rule("slice", accepts=_copyable)
+@rule("slice", pays=_copyable)
 def _slice(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     starts, steps = operation.params["start_indices"], operation.params["strides"]
     for axis, size in enumerate(operation.outputs[0].shape):
@@ -72,7 +75,7 @@ def _slice(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return x
 
 
-@rule("split", accepts=_copyable)
+@rule("split", pays=_copyable)
 def _split(emitter: Emitter, operation: Operation, x: Operand) -> list[Operand]:
     axis = operation.params["axis"]
     sizes = [value.shape[axis] for value in operation.outputs]
@@ -80,36 +83,36 @@ def _split(emitter: Emitter, operation: Operation, x: Operand) -> list[Operand]:
     return [emitter.slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@rule("unstack", accepts=_copyable)
+@rule("unstack", pays=_copyable)
 def _unstack(emitter: Emitter, operation: Operation, x: Operand) -> list[Operand]:
     axis = operation.params["axis"]
     return [reshape(emitter.slice(x, axis, i, 1), out.shape) for i, out in enumerate(operation.outputs)]
 
 
-@rule("concatenate", accepts=_copyable)
+@rule("concatenate", pays=_copyable)
 def _concatenate(emitter: Emitter, operation: Operation, *parts: Operand) -> Operand:
     return join(parts, operation.params["dimension"])
 
 
-@rule("stack", accepts=_shufflable)
+@rule("stack", pays=_shufflable)
 def _stack(emitter: Emitter, operation: Operation, *parts: Operand) -> Operand:
     axis = operation.params["axis"]
     return join([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
 
-@rule("tile", accepts=_shufflable)
+@rule("tile", pays=_shufflable)
 def _tile(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     pairs = [size for pair in zip(operation.params["reps"], x.shape, strict=True) for size in pair]
     return reshape(emitter.view(x).broadcast(pairs, range(1, len(pairs), 2)), operation.outputs[0].shape)
 
 
-@rule("iota", accepts=_shufflable)
+@rule("iota", pays=_shufflable)
 def _iota(emitter: Emitter, operation: Operation) -> Operand:
     (out,), axis = operation.outputs, operation.params["dimension"]
     return emitter.constant(np.arange(out.shape[axis]), out.dtype).broadcast(out.shape, [axis])
 
 
-@rule("pad", accepts=_shufflable)
+@rule("pad", pays=_shufflable)
 def _pad(emitter: Emitter, operation: Operation, x: Operand, filler: Operand) -> Operand:
     return pad(emitter, x, emitter.view(filler), operation.params["padding_config"])
 

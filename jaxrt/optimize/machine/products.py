@@ -6,16 +6,33 @@ import numpy as np
 
 from jaxrt.graph import Operation
 from jaxrt.graph.axes import product_axes
-from jaxrt.kernels.machine import View
+from jaxrt.kernels.machine import View, kind_of
 from jaxrt.optimize.machine.emitter import Emitter
 from jaxrt.optimize.machine.layout import pad
 from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule
-from jaxrt.optimize.machine.sums import contract
+from jaxrt.optimize.machine.sums import contract, contract_integers
 from jaxrt.optimize.machine.tensors import Operand, reshape
 
 MOST_MULTIPLIES = 1 << 20
 _MOST_BATCHES = 256
 """Each product of a batch is an instruction of its own."""
+
+_EXACT = ("DEFAULT", "F32_F32_F32", "F64_F64_F64")
+
+
+def _is_plain(operation: Operation) -> bool:
+    # An explicit algorithm may round its operands.
+    precision = operation.params["precision"]
+    exact = "Algorithm" not in type(precision).__name__ or getattr(precision, "name", "") in _EXACT
+    alike = len({kind_of(value.dtype) for value in (*operation.inputs, *operation.outputs)}) == 1
+    return exact and alike and operation.params.get("batch_group_count", 1) == 1
+
+
+def _contract(emitter: Emitter, operation: Operation, start: View, x: View, y: View) -> Operand:
+    kind = kind_of(operation.outputs[0].dtype)
+    if kind == "f":
+        return contract(emitter, start, x, y)
+    return contract_integers(emitter, start, x, y, "integers.either" if kind == "b" else "integers.add")
 
 
 def _is_small(operation: Operation, depth: int) -> bool:
@@ -28,12 +45,10 @@ def _is_small(operation: Operation, depth: int) -> bool:
 def _is_small_product(operation: Operation) -> bool:
     (summed, _), (batch, _) = operation.params["dimension_numbers"]
     depth, batches = (math.prod(operation.inputs[0].shape[axis] for axis in axes) for axes in (summed, batch))
-    # An explicit algorithm may round its operands.
-    exact = "Algorithm" not in type(operation.params["precision"]).__name__
-    return exact and batches <= _MOST_BATCHES and _is_small(operation, depth)
+    return batches <= _MOST_BATCHES and _is_small(operation, depth)
 
 
-@rule("dot_general", accepts=_is_small_product, gain=16)
+@rule("dot_general", able=_is_plain, pays=_is_small_product, gain=16)
 def _product(
     emitter: Emitter, operation: Operation, x: Operand, y: Operand, start: Operand | None = None
 ) -> Operand:
@@ -42,18 +57,16 @@ def _product(
     for tensor, places, own in zip((x, y), product_axes(operation), summed, strict=True):
         places |= {axis: place for place, axis in enumerate(own, len(out))}
         views.append(emitter.view(tensor).broadcast(shape, (places[axis] for axis in sorted(places))))
-    return contract(emitter, _start(emitter, operation, start), *views)
+    return _contract(emitter, operation, _start(emitter, operation, start), *views)
 
 
 def _is_small_convolution(operation: Operation) -> bool:
     kernel = operation.inputs[1]
     features = kernel.shape[operation.params["dimension_numbers"].rhs_spec[0]]
-    return operation.params["batch_group_count"] == 1 and _is_small(
-        operation, kernel.size // max(features, 1)
-    )
+    return _is_small(operation, kernel.size // max(features, 1))
 
 
-@rule("conv_general_dilated", accepts=_is_small_convolution, gain=32)
+@rule("conv_general_dilated", able=_is_plain, pays=_is_small_convolution, gain=32)
 def _convolution(
     emitter: Emitter, operation: Operation, x: Operand, kernel: Operand, start: Operand | None = None
 ) -> Operand:
@@ -87,7 +100,7 @@ def _convolution(
     start = emitter.view(
         reshape(_start(emitter, operation, start).transposed(order), shape[: len(order) + 1])
     )
-    out = reshape(contract(emitter, start, *views), (batch, *places, features))
+    out = reshape(_contract(emitter, operation, start, *views), (batch, *places, features))
     return emitter.transpose(out, np.argsort(order).tolist())
 
 

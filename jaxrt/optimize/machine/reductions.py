@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrt.graph import Operation
 from jaxrt.graph.kinds import POOLINGS, neutral, reduction_of
-from jaxrt.kernels.machine import View
+from jaxrt.kernels.machine import View, kind_of
 from jaxrt.optimize.machine.arithmetic import OPCODES
 from jaxrt.optimize.machine.emitter import Emitter
 from jaxrt.optimize.machine.layout import pad
@@ -15,13 +15,13 @@ from jaxrt.optimize.machine.rules import MOST_ELEMENTS, fits, rule
 from jaxrt.optimize.machine.sums import reduce
 from jaxrt.optimize.machine.tensors import Operand, join
 
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "max", "and": "min"}
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "or": "or", "and": "and", "xor": "xor"}
 
 
 def _combiner(operation: Operation) -> tuple[str, Any]:
     """The instruction that combines two elements, and the element that it ignores."""
     dtype = operation.inputs[0].dtype
-    return OPCODES[dtype.kind][_COMBINERS[reduction_of(operation.kind)]], neutral(operation.kind, dtype)
+    return OPCODES[kind_of(dtype)][_COMBINERS[reduction_of(operation.kind)]], neutral(operation.kind, dtype)
 
 
 def _is_small(operation: Operation) -> bool:
@@ -37,15 +37,15 @@ def _over(emitter: Emitter, opcode: str, identity: Any, x: View, axes: tuple[int
     return reduce(emitter, opcode, identity, x.transposed([*kept, *axes]), len(kept))
 
 
-@rule(*(f"reduce_{name}" for name in _COMBINERS), accepts=_is_small, gain=4)
+@rule(*(f"reduce_{name}" for name in _COMBINERS), pays=_is_small, gain=4)
 def _reduce(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return _over(emitter, *_combiner(operation), emitter.view(x), operation.params["axes"])
 
 
-@rule("argmax", "argmin", accepts=_is_small, gain=4)
+@rule("argmax", "argmin", pays=_is_small, gain=4)
 def _position(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     (axis,), view = operation.params["axes"], emitter.view(x)
-    opcodes, size = OPCODES[operation.inputs[0].dtype.kind], x.shape[axis]
+    opcodes, size = OPCODES[kind_of(operation.inputs[0].dtype)], x.shape[axis]
     kept = [other for other in range(len(x.shape)) if other != axis]
     best = _over(emitter, *_combiner(operation), view, (axis,)).broadcast(x.shape, kept)
     # A NaN beats every number, and equals nothing.
@@ -62,7 +62,7 @@ def _has_small_windows(operation: Operation) -> bool:
     return _is_small(operation) and operation.outputs[0].size * window <= 16 * MOST_ELEMENTS
 
 
-@rule(*POOLINGS, accepts=_has_small_windows, gain=4)
+@rule(*POOLINGS, pays=_has_small_windows, gain=4)
 def _windows(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     params, shape, (opcode, identity) = operation.params, operation.outputs[0].shape, _combiner(operation)
     edges = [(*edge, step - 1) for edge, step in zip(params["padding"], params["base_dilation"], strict=True)]
@@ -73,7 +73,7 @@ def _windows(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     return _over(emitter, opcode, identity, windows, tuple(range(len(shape), 2 * len(shape))))
 
 
-@rule("cumsum", "cumprod", "cummax", "cummin", accepts=_is_small, gain=4)
+@rule("cumsum", "cumprod", "cummax", "cummin", pays=_is_small, gain=4)
 def _running(emitter: Emitter, operation: Operation, x: Operand) -> Operand:
     axis, reverse, (opcode, _) = operation.params["axis"], operation.params["reverse"], _combiner(operation)
     view, size = emitter.view(x), x.shape[axis]

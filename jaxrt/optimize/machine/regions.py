@@ -1,6 +1,6 @@
 """Decides which operations go to the machine, and groups them into as few calls as it can."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jaxrt.graph import Graph, Matcher, Operation, Value
@@ -10,12 +10,14 @@ from jaxrt.optimize.machine.rules import RULES, is_supported
 _LEAST_GAIN = 32
 """What connected operations must gain to be taken from XLA, which could fuse them with their neighbours."""
 
+Choice = Callable[[Matcher, Words], set[Operation]]
+
 
 @dataclass(frozen=True)
 class Region:
     operations: tuple[Operation, ...]
     words: Words | None
-    """The machine that runs them, or `None` for XLA."""
+    """The machine that runs them, or `None` for XLA or for kernels."""
 
 
 def partition(matcher: Matcher, machines: Sequence[Words]) -> list[Region]:
@@ -24,20 +26,28 @@ def partition(matcher: Matcher, machines: Sequence[Words]) -> list[Region]:
     for words in machines:
         if all(is_supported(operation, words) for operation in operations):
             return [Region(operations, words if any(RULES[op.kind].gain for op in operations) else None)]
-    regions = [Region(operations, None)]
+    return grouped(operations, machines, _done_better)
+
+
+def grouped(operations: Sequence[Operation], machines: Sequence[Words], choose: Choice) -> list[Region]:
+    """Regions in an order that can be run. Each machine in turn takes what it may `choose` of the rest."""
+    regions = [Region(tuple(operations), None)]
     for words in machines:
-        regions = [part for region in regions for part in _split(region, words)]
+        regions = [part for region in regions for part in _split(region, words, choose)]
     return regions
 
 
-def _split(region: Region, words: Words) -> list[Region]:
-    """Takes from XLA's region what a machine does better."""
+def _done_better(matcher: Matcher, words: Words) -> set[Operation]:
+    supported = {operation for operation in matcher.graph.operations if is_supported(operation, words)}
+    return _worthwhile(matcher, _stages(matcher, supported))
+
+
+def _split(region: Region, words: Words, choose: Choice) -> list[Region]:
     if region.words:
         return [region]
     matcher = Matcher(Graph.of((), region.operations, ()))
-    supported = {operation for operation in region.operations if is_supported(operation, words)}
     stages: dict[int, list[Operation]] = {}
-    for operation, stage in _stages(matcher, _worthwhile(matcher, _stages(matcher, supported))).items():
+    for operation, stage in _stages(matcher, choose(matcher, words)).items():
         stages.setdefault(stage, []).append(operation)
     return [Region(tuple(stages[stage]), words if stage % 2 else None) for stage in sorted(stages)]
 

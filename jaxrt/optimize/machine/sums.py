@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrt.kernels.machine import Instruction, View, aligned
-from jaxrt.optimize.machine.axes import Axis, merged, take_longest, tiles
+from jaxrt.optimize.machine.axes import Axis, merged, take_longest, with_loops
 from jaxrt.optimize.machine.emitter import Emitter, fresh
 from jaxrt.optimize.machine.tensors import Operand, reshape
 
@@ -13,6 +15,8 @@ _COPY_COST = 16
 """How many multiply-adds take as long as moving one word on its own."""
 _ACROSS_COST = 96
 """And as long as adding up the elements of a vector."""
+_MOST_TERMS = 1 << 16
+"""How many products of integers are worth holding at once."""
 
 
 def contract(emitter: Emitter, start: View, x: View, y: View) -> Operand:
@@ -20,11 +24,28 @@ def contract(emitter: Emitter, start: View, x: View, y: View) -> Operand:
     shape, views = start.shape, [start.broadcast(x.shape), x, y]
     varying = [axis for axis, size in enumerate(shape) if size > 1 and any(v.strides[axis] for v in views)]
     kept = merged(views, varying) or [Axis(1, (0, 0, 0))]
-    start, x, y = _with_loops(views, [*kept, *merged(views, range(len(shape), len(x.shape)))])
+    start, x, y = with_loops(views, [*kept, *merged(views, range(len(shape), len(x.shape)))])
     result = reshape(_multiply(emitter, start, x, y, len(kept)), [shape[axis] for axis in varying])
     if math.prod(result.shape) == math.prod(shape):
         return reshape(result, shape)
     return emitter.view(result).broadcast(shape, varying)
+
+
+def contract_integers(emitter: Emitter, start: View, x: View, y: View, add: str) -> Operand:
+    """As `contract`, with the instruction `add`. No instruction multiplies integers and sums them too."""
+    rank = len(start.shape)
+
+    def plus(total: View, x: View, y: View) -> View:
+        terms = emitter.map("integers.mul", x, y)
+        return emitter.map(add, total, reduce(emitter, add, np.int32(0), terms, rank))
+
+    if x.size <= _MOST_TERMS or len(x.shape) == rank:
+        return plus(start, x, y)
+    axis = max(range(rank, len(x.shape)), key=lambda axis: x.shape[axis])
+    total = emitter.write(fresh(start.shape), start)
+    with emitter.repeat(x.shape[axis]) as index:
+        emitter.write(total, plus(total, *(emitter.window(view, axis, index, 1) for view in (x, y))))
+    return total
 
 
 def _multiply(emitter: Emitter, start: View, x: View, y: View, rank: int) -> View:
@@ -91,14 +112,6 @@ def reduce(emitter: Emitter, opcode: str, identity: Any, x: View, rank: int) -> 
     return out
 
 
-def _with_loops(views: Sequence[View], loops: Sequence[Axis]) -> list[View]:
-    shape = tuple(axis.size for axis in loops)
-    return [
-        view._replace(shape=shape, strides=tuple(axis.strides[n] for axis in loops))
-        for n, view in enumerate(views)
-    ]
-
-
 def _accumulate(
     emitter: Emitter,
     opcode: str,
@@ -112,5 +125,7 @@ def _accumulate(
     depth = take_longest(summed)
     taps = take_longest(summed)
     rounds = math.prod(axis.size for axis in summed)
-    for i, (out, start, *rest) in enumerate(tiles(views, [*outer, *summed], [taps, depth, rows, columns])):
+    for i, (out, start, *rest) in enumerate(
+        emitter.tiles(views, outer, summed, [taps, depth, rows, columns])
+    ):
         emitter.instructions.append(Instruction(opcode, (out, out if i % rounds else start, *rest)))

@@ -34,7 +34,7 @@ def native_rotations(editor: Rewriter, operations: list[Operation]) -> None:
 @selects("rows", "sin", "cos", beside_products=True)
 def hold_tables(editor: Rewriter, operations: list[Operation]) -> None:
     """XLA would compute a sine anew for every head of every layer, and drops `optimization_barrier`."""
-    for operation in operations:
+    for operation in () if editor.target.closed else operations:
         if operation.outputs[0].dtype == jnp.float32 and _is_reused(editor, operation.outputs[0]):
             editor.replace(operation.outputs, partial(_held, operation), *operation.inputs)
 

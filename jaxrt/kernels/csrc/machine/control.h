@@ -16,6 +16,12 @@ inline void repeat(const Step& step, Word** bases) {
   }
 }
 
+// Runs its body for as long as its operand is not 0. It writes nothing.
+inline void as_long_as(const Step& step, Word** bases) {
+  const Word* going = Cursor(step.operands[0], bases).at;
+  while (read_as<Whole>(going)) run(&step + 1, &step + 1 + step.body, bases);
+}
+
 // Runs its body if its operands are equal. It writes nothing.
 inline void when(const Step& step, Word** bases) {
   const Cursor a(step.operands[0], bases), b(step.operands[1], bases);

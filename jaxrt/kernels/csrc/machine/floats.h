@@ -59,6 +59,12 @@ inline Vec to_int(Vec x) {
   return Vec(x >= kLimit ? Ints{} + kMost : x <= -kLimit ? Ints{} + kLeast : whole);
 }
 
+inline Vec to_natural(Vec x) {
+  constexpr Word kLimit = -2 * Word(std::numeric_limits<Whole>::min());
+  const Bits natural = __builtin_convertvector((x > 0.0f) & (x < kLimit) ? x : Vec{}, Bits);
+  return Vec(x >= kLimit ? ~Bits{} : natural);
+}
+
 inline Vec rsqrt(Vec x) { return 1.0f / sqrt(x); }
 
 // The quotient makes up for what rounding 1 + x loses.
@@ -70,6 +76,19 @@ inline Vec log1p(Vec x) {
 // The rare functions go through the C library.
 inline Vec sin(Vec x) { return by_element([](Word x) { return std::sin(x); }, x); }
 inline Vec cos(Vec x) { return by_element([](Word x) { return std::cos(x); }, x); }
+inline Vec tan(Vec x) { return by_element([](Word x) { return std::tan(x); }, x); }
+inline Vec asin(Vec x) { return by_element([](Word x) { return std::asin(x); }, x); }
+inline Vec acos(Vec x) { return by_element([](Word x) { return std::acos(x); }, x); }
+inline Vec atan(Vec x) { return by_element([](Word x) { return std::atan(x); }, x); }
+inline Vec sinh(Vec x) { return by_element([](Word x) { return std::sinh(x); }, x); }
+inline Vec cosh(Vec x) { return by_element([](Word x) { return std::cosh(x); }, x); }
+inline Vec asinh(Vec x) { return by_element([](Word x) { return std::asinh(x); }, x); }
+inline Vec acosh(Vec x) { return by_element([](Word x) { return std::acosh(x); }, x); }
+inline Vec atanh(Vec x) { return by_element([](Word x) { return std::atanh(x); }, x); }
+inline Vec cbrt(Vec x) { return by_element([](Word x) { return std::cbrt(x); }, x); }
+inline Vec exp2(Vec x) { return by_element([](Word x) { return std::exp2(x); }, x); }
+inline Vec log2(Vec x) { return by_element([](Word x) { return std::log2(x); }, x); }
+inline Vec rem(Vec a, Vec b) { return by_element([](Word a, Word b) { return std::fmod(a, b); }, a, b); }
 inline Vec pow(Vec a, Vec b) { return by_element([](Word a, Word b) { return std::pow(a, b); }, a, b); }
 inline Vec atan2(Vec a, Vec b) { return by_element([](Word a, Word b) { return std::atan2(a, b); }, a, b); }
 

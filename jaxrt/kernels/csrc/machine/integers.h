@@ -35,6 +35,14 @@ inline Vec both(Vec a, Vec b) { return Vec(Bits(a) & Bits(b)); }
 inline Vec either(Vec a, Vec b) { return Vec(Bits(a) | Bits(b)); }
 inline Vec differ(Vec a, Vec b) { return Vec(Bits(a) ^ Bits(b)); }
 
+// A shift by a word's width or more, or by a negative amount, leaves none of the bits.
+inline Vec shift_left(Vec x, Vec places) {
+  return Bits(places) < kBits ? Vec(Bits(x) << (Bits(places) & (kBits - 1))) : Vec{};
+}
+inline Vec shift_right(Vec x, Vec places) {
+  return Vec(Ints(x) >> (Bits(places) < kBits ? Ints(places) : Ints{} + (kBits - 1)));
+}
+
 inline Vec eq(Vec a, Vec b) { return Vec((Ints(a) == Ints(b)) & 1); }
 inline Vec ne(Vec a, Vec b) { return Vec((Ints(a) != Ints(b)) & 1); }
 inline Vec lt(Vec a, Vec b) { return Vec((Ints(a) < Ints(b)) & 1); }

@@ -83,7 +83,8 @@ class Program {
 
   Step decode(const Opcode& opcode, Reader& code) {
     Step step{opcode.kernel, code.next(), {}, {}};
-    const bool has_body = opcode.name == "repeat" || opcode.name == "when";
+    const bool only_tests = opcode.name == "when" || opcode.name == "while";
+    const bool has_body = opcode.name == "repeat" || only_tests;
     require(step.body == 0 || (step.body > 0 && has_body), "only a loop or a branch has a body");
     const bool padded = code.next();
     for (int32_t& size : step.sizes) {
@@ -104,7 +105,7 @@ class Program {
     if (opcode.name == "seek") {
       require(written == static_cast<int64_t>(buffers.size()), "windows are out of order");
       declare(step.sizes[kColumns], buffers[step.operands[1].buffer].writable);
-    } else if (opcode.name != "when") {
+    } else if (!only_tests) {
       require(buffers[written].writable, "an instruction writes to an input");
     }
     return step;

@@ -8,6 +8,8 @@
   X("product.product", product) X("compact.columns", columns)                      \
   X("convolution.convolve", convolve) X("convolution.depthwise", depthwise)        \
   X("convolution.max_pool", max_pool)                                              \
+  X("moves.resize", resize) X("moves.reinterpret", reinterpret)                    \
+  X("moves.take", take) X("moves.put", put)                                        \
   X("attention.attention", attention)                                              \
   X("rows.normalize", normalize) X("rows.rotate", rotate) X("rows.hold", hold) X("rows.write", write)
 
