@@ -51,9 +51,13 @@ def close(editor: Rewriter) -> None:
         return next((view.inputs[0] for view in views(value)), value)
 
     work = {replace(op, inputs=tuple(map(root, op.inputs))): op for op in graph.operations if not is_free(op)}
+
+    def possible(part: Matcher, words: Words) -> set[Operation]:
+        return {op for op in part.graph.operations if not op.effects and not obstacle(work[op], words)}
+
     matcher = Matcher(Graph.of((), work, map(root, graph.results)))
     packable, operations = _packable(graph), list[Operation]()
-    for region in grouped(list(work), machines, _possible):
+    for region in grouped(list(work), machines, possible):
         members = [work[operation] for operation in region.operations]
         if region.words is None:
             for operation in members:
@@ -69,10 +73,6 @@ def close(editor: Rewriter) -> None:
     # Each free operation goes just before its first reader.
     producers = {x: operation for operation in operations for x in operation.outputs} | free
     editor.graph = replace(graph, operations=in_order([*operations, *free.values()], producers))
-
-
-def _possible(matcher: Matcher, words: Words) -> set[Operation]:
-    return {op for op in matcher.graph.operations if not op.effects and not obstacle(op, words)}
 
 
 def _packable(graph: Graph) -> dict[Value, str]:
