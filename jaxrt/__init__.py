@@ -58,7 +58,7 @@ _HOMES = ("tensor", "record", "formats", "runtime", "weights")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("experimental", "models"):
+    if name in ("experimental", "models", "native"):
         return importlib.import_module(f"jaxrt.{name}")
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := importlib.import_module(f"jaxrt.{home}"), name):
@@ -67,7 +67,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "experimental", "models"]
+    return [*__all__, "experimental", "models", "native"]
 
 
 # The bound must be in place before the user's first array, which may come before any use of jaxrt.

@@ -110,6 +110,12 @@ class Plan:
 
         return self._restored(read_state(path), str(path), check_weights)
 
+    def from_bytes(self, data: bytes, *, check_weights: bool = True) -> Session:
+        """A session from what `to_bytes` gave, of a frozen state or of a session of this plan's bundle."""
+        from jaxrt.runtime.wire import from_bytes
+
+        return self._open(from_bytes(data, self._runner, check_weights))
+
     def compile(self, **sizes: int) -> Self:
         """Compiles ahead of time for these sizes, and returns the plan.
 
@@ -180,6 +186,21 @@ class Plan:
         artifact = to_artifact(self._runner, sizes)
         write_artifact(path, replace(artifact, facts={**artifact.facts, "metadata": dict(metadata or {})}))
 
+    def bundle(
+        self,
+        path: str | os.PathLike[str],
+        metadata: Mapping[str, Any] | None = None,
+        **sizes: int | Sequence[int],
+    ) -> None:
+        """Writes one file that runs from C, or from `jaxrt.native`, without JAX.
+
+        Name the sizes of each symbol but a stream's time, as in `B=1` or `T=[32, 128]`. One with buckets
+        has those by default. `metadata` is JSON of your own.
+        """
+        from jaxrt.runtime.bundle.write import write_bundle
+
+        write_bundle(self._runner, path, sizes, metadata or {})
+
     @staticmethod
     def load(path: str | os.PathLike[str], *, device: Any = None) -> "Plan":
         """The plan that `export` wrote. It is a program: load only what you would also run."""
@@ -216,6 +237,11 @@ class Plan:
         from jaxrt.runtime.stored import to_saved
 
         write_state(path, to_saved(state, self._engine.weights, with_weights=with_weights))
+
+    def _to_bytes(self, state: FrozenSimpleState) -> bytes:
+        from jaxrt.runtime.wire import to_bytes
+
+        return to_bytes(self._moment(state), self._engine)
 
     def _restored(self, saved: Any, origin: str, check_weights: bool) -> Session:
         from jaxrt.runtime.stored import check_digest, from_saved

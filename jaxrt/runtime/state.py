@@ -71,6 +71,11 @@ class FrozenSimpleState:
         """Writes an Orbax checkpoint for `Plan.restore`; with `weights`, `jaxrt.load` reads it too."""
         self._plan()._save(self, path, weights)
 
+    def to_bytes(self) -> bytes:
+        """The state for `Plan.from_bytes`, or for a bundle of the plan, in Python or in C."""
+        data: bytes = self._plan()._to_bytes(self)
+        return data
+
     def clone(self) -> Self:
         """A copy that shares nothing that can be changed."""
         return _clone(self)

@@ -69,6 +69,12 @@ class Packing:
         """For arrays that are on the devices already."""
         return cls({name: placement.struct(x, x.sharding) for name, x in arrays.items()}, placement)
 
+    def places(self) -> dict[str, tuple[int, int]]:
+        """For each leaf, the index of its buffer, and the byte at which it starts there."""
+        slots = ((index, slot) for index, group in enumerate(self._groups) for slot in group)
+        packed = {slot.name: (index, slot.start * slot.dtype.itemsize) for index, slot in slots}
+        return packed | {name: (index, 0) for index, name in enumerate(self._large, self.first_large)}
+
     def pack(self, leaves: Mapping[str, Any]) -> Buffers:
         """Buffers that hold `leaves`. A large JAX array is shared, not copied."""
         put = self.placement.put

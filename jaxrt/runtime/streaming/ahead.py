@@ -16,8 +16,8 @@ from jaxrt.runtime.compile.packing import Buffers
 from jaxrt.runtime.compile.relay import copied, ignore
 from jaxrt.runtime.moment import ALL, Moment
 from jaxrt.runtime.rows import Lane, Rows, stacking, together
-from jaxrt.runtime.streaming.job import LADDER, Job
-from jaxrt.runtime.streaming.variant import Variant
+from jaxrt.runtime.streaming.job import Job
+from jaxrt.runtime.streaming.variant import LADDER, Variant
 from jaxrt.tensor.keys import is_key
 
 _WORTH_SKIPPING = 0.1

@@ -19,9 +19,6 @@ from jaxrt.runtime.moment import EMPTY, Moment, moment_of
 from jaxrt.runtime.placement import fetched
 from jaxrt.runtime.streaming.variant import Variant
 
-LADDER = (1, 4, 16, 32, 64, 128)
-"""The sizes of steps, in pulses. Each is a program to compile, and large ones cost less per frame."""
-
 
 class Progress(NamedTuple):
     """How far a stream has come. The frames of an unfinished pulse wait in `Moment.inputs`."""
@@ -60,7 +57,7 @@ class Job:
         ending: Ending | None = None,
     ) -> None:
         self.variant, self.sizes, self.length = variant, sizes, length
-        self._start, self._last, self._ending = start, last, ending
+        self._start, self._last, self.ending = start, last, ending
         schedule = variant.schedule
         self._pulses, rest = divmod(held + length, schedule.pulse)
         self.stages = tuple(self._cut())
@@ -120,7 +117,7 @@ class Job:
     def frames(self, moment: Moment, chunk: Sequence[Any]) -> Sequence[Any]:
         """What was waiting of each input with a time axis, and then the chunk's, which a flush lacks."""
         fed, waiting = self.variant.fed, moment.inputs
-        if self._ending:
+        if self.ending:
             empty = self.variant.frames(0)
             return [waiting[i] if i in waiting else np.zeros(empty[i].shape, empty[i].dtype) for i in fed]
         if any(isinstance(array, jax.core.Tracer) for array in chunk):
@@ -136,8 +133,8 @@ class Job:
             self._window(x, timing, stage)
             for x, timing in zip(frames, self.variant.fed.values(), strict=True)
         ]
-        if self._ending:
-            inputs.append(np.array(self._ending.lengths, np.int32))
+        if self.ending:
+            inputs.append(np.array(self.ending.lengths, np.int32))
         if stage.step.padded:
             inputs.append(np.int32(stage.used))
         return inputs
@@ -160,13 +157,13 @@ class Job:
         fed = self.variant.fed
         waiting = {index: array for index, array in moment.inputs.items() if index not in fed}
         for array, (index, timing) in zip(frames, fed.items(), strict=True):
-            if not self._ending and (count := array.shape[timing.axis]) > self._pulses * timing.rate:
+            if not self.ending and (count := array.shape[timing.axis]) > self._pulses * timing.rate:
                 waiting[index] = np.array(crop(array, timing.axis, self._pulses * timing.rate, count))
         return waiting
 
     def after(self, moment: Moment, waiting: Mapping[int, Any], buffers: Buffers, shared: int) -> Moment:
         """Where a stream stands once the job is done."""
-        place = progress_of((self.variant, moment.stream.pulses + self._pulses, self._ending is not None))
+        place = progress_of((self.variant, moment.stream.pulses + self._pulses, self.ending is not None))
         return moment_of(
             (moment.packing, buffers, shared, moment.turns + 1, self.sizes, waiting, EMPTY, place)
         )
@@ -177,8 +174,8 @@ class Job:
             first = (self._start + done) * timing.rate + timing.offset
             begin = first + step.pulses * timing.rate - output.shape[timing.axis]
             stop = first + used * timing.rate
-            if self._ending:
-                stop = min(stop, self._ending.outputs[index] or 0)
+            if self.ending:
+                stop = min(stop, self.ending.outputs[index] or 0)
             if stop > max(begin, 0):
                 pieces.append(crop(output, timing.axis, max(-begin, 0), stop - begin))
         if not pieces:
@@ -192,14 +189,14 @@ class Job:
             if timing:
                 begin = self._start * timing.rate + timing.offset
                 stop = begin + self._pulses * timing.rate
-                if self._ending:
-                    stop = min(stop, self._ending.outputs[index] or 0)
+                if self.ending:
+                    stop = min(stop, self.ending.outputs[index] or 0)
                 if stop <= max(begin, 0) or self._last == 0:
                     return True
         return False
 
     def _cut(self) -> Iterator[Stage]:
-        variant, flush, left = self.variant, self._ending is not None, self._pulses
+        variant, flush, left = self.variant, self.ending is not None, self._pulses
         schedule = variant.schedule
         timeless = len(variant.timed) < len(schedule.outputs)
         if not left and timeless:
@@ -214,10 +211,12 @@ class Job:
         is_one = skips and self._last == 1
         while left:
             # With `last`, the pulses whose outputs are unwanted go first, and skip that work.
-            span = left - wanted if pads and left > wanted and not (is_one and left in LADDER) else left
-            size = max(size for size in LADDER if size <= span)
+            span = (
+                left - wanted if pads and left > wanted and not (is_one and left in variant.ladder) else left
+            )
+            size = max(size for size in variant.ladder if size <= span)
             if pads and size < span:
-                size = next((larger for larger in LADDER if span <= larger <= room), size)
+                size = next((larger for larger in variant.ladder if span <= larger <= room), size)
             used = min(size, span)
             last = None
             if size > 1 and skips and left - used >= wanted:
@@ -234,7 +233,7 @@ class Job:
         if missing := step.pulses * rate - window.shape[axis]:
             padding = [(0, missing if index == axis else 0) for index in range(array.ndim)]
             # Filler that stays in a cache must be data that the model turns into finite numbers.
-            window = np.pad(window, padding) if self._ending else np.pad(window, padding, "edge")
+            window = np.pad(window, padding) if self.ending else np.pad(window, padding, "edge")
         return window
 
 

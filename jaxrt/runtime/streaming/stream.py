@@ -7,9 +7,10 @@ import numpy as np
 from jaxrt.errors import Error, InputError
 from jaxrt.runtime.pure import ADDED
 from jaxrt.runtime.session import BaseSession
-from jaxrt.runtime.streaming.job import LADDER, Job, crop, received
+from jaxrt.runtime.streaming.job import Job, crop, received
 from jaxrt.runtime.streaming.runner import Streams, still_open
 from jaxrt.runtime.streaming.stale import cleaned
+from jaxrt.runtime.streaming.variant import LADDER
 
 
 class Stream(BaseSession):

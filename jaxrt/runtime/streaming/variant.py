@@ -23,6 +23,9 @@ from jaxrt.runtime.memo import Memo
 from jaxrt.runtime.moment import EMPTY
 from jaxrt.runtime.pure import ADDED
 
+LADDER = (1, 4, 16, 32, 64, 128)
+"""The sizes of steps, in pulses. Each is a program to compile, and large ones cost less per frame."""
+
 PulsedFor = Callable[[Engine, Mapping[str, int]], tuple[Pulsed, Any]]
 """Gives the pulsed model and the structure of its outputs, for some sizes of the other symbols."""
 
@@ -48,6 +51,7 @@ class Variant:
         self.timed = [timing for timing in schedule.outputs if timing]
         self.warm = max((-(timing.offset // timing.rate) for timing in self.timed), default=0)
         """From this many pulses on, every frame that a step gives is real."""
+        self.ladder: tuple[int, ...] = LADDER
         self.skips = True
         """Whether `last=` has steps of its own, which leave out the work for unwanted frames."""
         self.complete: dict[tuple[Step, int | None], Runnable] = {}
