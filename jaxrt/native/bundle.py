@@ -83,7 +83,7 @@ class Bundle:
         return BundleSession(self, handle)
 
     def from_bytes(self, data: bytes, threads: int = 1) -> "BundleSession":
-        """A session from what `to_bytes` gave, of a session of this bundle or of the plan that it came from."""
+        """A session from what `to_bytes` gave, here or in the plan that the bundle came from."""
         session, data = self.session(threads), bytes(memoryview(data))
         check(self._c.jaxrt_restore_state(session._handle, data, len(data)))
         return session

@@ -42,7 +42,7 @@ def conformed(value: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
 
 
 class Staging:
-    """For inputs of some shapes, or `None` where one is as before, and outputs of up to some `rooms` in bytes."""
+    """For inputs of some shapes, or `None` for one that is as before, and outputs of up to `rooms` bytes."""
 
     def __init__(self, inputs: Sequence[NDArray[Any] | None], rooms: Sequence[int]) -> None:
         self.inputs = [None if x is None else np.empty(x.shape, x.dtype) for x in inputs]

@@ -97,7 +97,7 @@ def _head(
     for like, timing in ports:
         if like.ndim > 8:
             raise Error(
-                f"a bundle's inputs and outputs have at most 8 axes, and one is {list(like.shape)}. Merge some."
+                f"a bundle's inputs and outputs have at most 8 axes, and one is {list(like.shape)}."
             )
         shape = changed(like.shape, timing.axis, timing.rate) if timing else like.shape
         index.add(dtype_code(like.dtype)).numbers(shape).add(

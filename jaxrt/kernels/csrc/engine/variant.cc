@@ -54,9 +54,9 @@ Variant::Variant(Reader& reader, const jaxrt_bundle& bundle) : identity(reader.w
   model_leaves = reader.between(0, leaves.size());
   for (int64_t left = reader.count(); left > 0; --left) routines.push_back(read_routine(reader, bundle));
   require(!routines.empty(), "it has no program");
-  if (bundle.pulse > 0) return read_stream(reader, bundle.pulse);
+  if (bundle.pulse > 0) read_stream(reader, bundle.pulse);
   for (const Vector<Port>* ports : {&inputs, &outputs}) {
-    for (const Port& port : *ports) require(!port.is_timed(), "a turn has a time axis");
+    for (const Port& port : *ports) require(bundle.pulse > 0 || !port.is_timed(), "a turn has a time axis");
   }
 }
 
