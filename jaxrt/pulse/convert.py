@@ -136,6 +136,13 @@ class _Attempt:
         longest = Reach(reference, self.capacity, [table_bytes(graph) for graph in reversed(written)])
         builder = Builder(reference, longest, self.weights, remainders, self.mask_value)
         model = Derivation(builder)
+        if (
+            size > 1
+            and pulses > 5
+            and any(end < reference.length(pulses + 1) for end in builder.limits.values())
+        ):
+            # A part of a pulse is traced on top of the reference, which a table must leave room for.
+            return self._from(pulses - 1, residue)
         reach.limit(model, builder)
         _check_shorter(model, reference, builder.shortest)
         model.summary()  # Settles the likeliest endings, while their traces are still at hand.
