@@ -7,7 +7,9 @@ import pytest
 from jax import lax
 
 import jaxrt
-from tests.pulse.checks import assert_close, attend, convolve, positions, scores, weight
+from jaxrt.pulse import Step
+from jaxrt.pulse.build.site import RULES
+from tests.pulse.checks import assert_close, attend, convolve, positions, pulsed, scores, weight
 
 SPEC = "f32[2,T,4]"
 
@@ -26,6 +28,13 @@ def in_python(x):
         total = total + x[:, t]
         rows.append(total)
     return jnp.stack(rows, 1)
+
+
+def noise(x, kind):
+    key = jax.random.key(0, impl=kind)
+    return jax.vmap(lambda t: jax.random.uniform(jax.random.fold_in(key, t), (2, 4)), 0, 1)(
+        jnp.arange(x.shape[1])
+    )
 
 
 REFUSED = {
@@ -79,7 +88,12 @@ REFUSED = {
         "not provably masked",
     ),
     "zeroed, not masked": (lambda x: jax.nn.softmax(jnp.tril(scores(x))) @ x, "not provably masked"),
-    "python loop": (in_python, "lax.scan"),
+    "python loop": (in_python, r"from running \d+ to \d+ times.*lax.scan"),
+    "update that is moved back": (
+        lambda x: lax.dynamic_update_slice(x, jnp.ones((2, 2, 4)), (0, 10**6, 0)),
+        "in a shorter sequence",
+    ),
+    "draws from the first key": (lambda x: x + noise(x, "rbg"), "from the first key"),
     "long branch": (lambda x: x * 2 if x.shape[1] > 100 else x, "must not branch on T"),
     "short branch": (lambda x: jnp.abs(x) if x.shape[1] < 6 else x, "must not branch on T"),
 }
@@ -90,6 +104,41 @@ def test_a_refusal_has_the_line_and_the_reason(name):
     fn, reason = REFUSED[name]
     with pytest.raises(jaxrt.PulseError, match=rf"at (test_refusals|checks)\.py:\d+ .*{reason}"):
         jaxrt.Plan(fn, SPEC).pulse("T", 1, capacity=128)
+
+
+def two_branches(x):
+    x = jnp.sin(x) if x.shape[1] % 3 else x
+    return jnp.cos(x) if x.shape[1] % 3 else jnp.exp(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "first"),
+    [
+        (two_branches, rf"`sin` at test_refusals\.py:{two_branches.__code__.co_firstlineno + 1} "),
+        (lambda x: jnp.tanh(x ** x.shape[1]) ** x.shape[1] + 1, "`integer_pow` at .* parameters differ"),
+        (lambda x: jnp.tanh(scores(x).reshape(2, -1)), "`reshape` at .* does not grow evenly"),
+    ],
+)
+def test_traces_that_differ_name_the_first_difference_and_no_loop(fn, first):
+    with pytest.raises(jaxrt.PulseError, match=first) as caught:
+        jaxrt.Plan(fn, SPEC).pulse("T", 1)
+    assert "loop" not in str(caught.value)
+
+
+def test_a_model_of_a_fixed_length_is_refused():
+    plan = jaxrt.Plan(lambda x: lax.reshape(x, (2, 2, 12), dimensions=(2, 1, 0)), SPEC, sizes={"T": 6})
+    with pytest.raises(jaxrt.PulseError, match=r"it fails at T=\d+"):
+        plan.pulse("T", 1)
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda site, x: x.nothing, lambda site, x: site.per_frame(x, compute=lambda *_: x.nothing)]
+)
+def test_a_rule_that_breaks_names_its_operation(monkeypatch, rule):
+    monkeypatch.setitem(RULES, "sin", rule)
+    with pytest.raises(jaxrt.PulseError, match=r"`sin` at test_refusals\.py.*AttributeError") as caught:
+        pulsed(lambda x: jnp.sin(x) + 1).steps[Step(1)]
+    assert isinstance(caught.value.__cause__, AttributeError)
 
 
 def test_a_branch_far_beyond_the_reference_is_found():

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from jaxrt.errors import Error, PulseError
 from jaxrt.graph import Operation, Value, bind
 from jaxrt.graph.sizes.family import Twin
 from jaxrt.pulse.build.builder import Builder
+from jaxrt.pulse.build.traces import unforeseen
 from jaxrt.pulse.proofs.prover import Trust
 from jaxrt.pulse.proofs.transfers import transfer
 from jaxrt.pulse.pulsed import foreign_rules
@@ -125,7 +127,7 @@ class Site:
         value = value or self.output
         ordered = tuple(sorted(clocks, key=lambda clock: clock.axis))
         more.setdefault("operation", self.operation)
-        made = Signal(value.shape, value.dtype, ordered, tuple(inputs), taps, compute, **more)
+        made = Signal(value.shape, value.dtype, ordered, tuple(inputs), taps, self._guarded(compute), **more)
         return settled(made, view=view, cheap=cheap)
 
     def per_frame(
@@ -211,3 +213,17 @@ class Site:
             return bounds.between(-bounds.MODERATE, bounds.MODERATE) if scores else bounds.ANYTHING
 
         return bound
+
+    def _guarded(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        """`compute` runs long after its rule, when a step is traced. Its errors still name the operation."""
+
+        def guarded(*arguments: Any) -> Any:
+            try:
+                return compute(*arguments)
+            except Error:
+                raise
+            except Exception as error:
+                refusal = unforeseen(self.operation, error)
+                raise PulseError(f"cannot stream {refusal.subject}: {refusal.reason}") from error
+
+        return guarded

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from jaxrt.graph import Graph, Operation, Value
 from jaxrt.graph.kinds import SCATTERS, uses_references
-from jaxrt.graph.sizes.family import Twin
 from jaxrt.pulse.build.builder import Builder
 from jaxrt.pulse.build.constants import constant
+from jaxrt.pulse.build.ends import Ends
 from jaxrt.pulse.build.site import RESCUES, RULES, Site
+from jaxrt.pulse.build.traces import unforeseen
 from jaxrt.pulse.signals.signal import Known, Refusal, Signal, Windows, settled
 from jaxrt.pulse.signals.step import StepContext, cut
-from jaxrt.pulse.signals.views import masked
 
 _TAKES_TAILS = {"concatenate", "dynamic_update_slice", *SCATTERS}
 
@@ -24,30 +22,36 @@ def build(builder: Builder) -> list[Known]:
     graph = builder.family.graph
     for name, value in (*graph.weights.items(), *graph.state.items()):
         builder.known[value] = _weight(name, value)
-    return walk(builder, graph, [_input(builder, index, value) for index, value in enumerate(graph.inputs)])
+    outputs = walk(
+        builder, graph, [_input(builder, index, value) for index, value in enumerate(graph.inputs)]
+    )
+    return Ends.of(builder).finished(outputs)
 
 
 def walk(builder: Builder, graph: Graph, inputs: Sequence[Known]) -> list[Known]:
     """The outputs of the model, or of one of its bodies, for the given inputs."""
     builder.matcher.include(graph.operations)
     builder.known.update(zip(graph.inputs, inputs, strict=True))
+    ends = Ends.of(builder)
     for operation in graph.operations:
-        arguments = [_read(builder, value, operation, index) for index, value in enumerate(operation.inputs)]
         try:
-            results = _apply(Site(builder, operation), arguments)
+            arguments = [
+                ends.read(_read(builder, value, operation), (operation, index))
+                for index, value in enumerate(operation.inputs)
+            ]
+            results = [ends.made(x, operation) for x in _apply(Site(builder, operation), arguments)]
         except Refusal as refusal:
             results = [refusal.with_traceback(None)] * len(operation.outputs)
+        except Exception as error:
+            results = [unforeseen(operation, error)] * len(operation.outputs)
         builder.known.update(zip(operation.outputs, results, strict=True))
     return [_read(builder, value) for value in graph.outputs]
 
 
-def _read(builder: Builder, value: Value, reader: Operation | None = None, index: int = 0) -> Known:
+def _read(builder: Builder, value: Value, reader: Operation | None = None) -> Known:
     if value not in builder.known:
         builder.known[value] = constant(builder, value, reader)
-    known = builder.known[value]
-    if reader is None or (reader, index) not in builder.pads or isinstance(known, Refusal):
-        return known
-    return _padded(builder, known, reader, index)
+    return builder.known[value]
 
 
 def _apply(site: Site, arguments: list[Known]) -> Sequence[Known]:
@@ -114,26 +118,6 @@ def _input(builder: Builder, index: int, value: Value) -> Known:
         return cut(x, clocks[0].axis, windows[0].start, windows[0].stop) if clocks else x
 
     return settled(Signal(value.shape, value.dtype, tuple(clocks), (), lambda _: (), frames, live=True))
-
-
-def _padded(builder: Builder, x: Signal, reader: Operation, index: int) -> Known:
-    """Fills the frames between the end of `x` and the end of a pad that only some traces have."""
-    key, fill = (reader, index), builder.pads[reader, index].inputs[1]
-    if fill.constant is None or any(clock.fold > 1 for clock in x.clocks):
-        return Refusal(builder.pads[key], "it is there at some lengths only. Pad always, even by nothing.")
-
-    def length(twin: Twin, axis: int) -> int:
-        value = twin.pads[key].inputs[0] if key in twin.pads else twin.operation(reader).inputs[index]
-        return value.shape[axis]
-
-    def same_fill(twin: Twin) -> bool:
-        return key not in twin.pads or np.array_equal(twin.pads[key].inputs[1].constant, fill.constant)
-
-    builder.checks.append((reader, same_fill))
-    for axis in x.axes:
-        end = builder.extent((key, "unpadded", axis), lambda twin, axis=axis: length(twin, axis))  # type: ignore[misc]
-        x = masked(x, axis, end, fill.constant, before=False)
-    return x
 
 
 def _weight(name: str, value: Value) -> Signal:

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxrt.graph.axes import changed
 from jaxrt.graph.sizes.family import Twin
+from jaxrt.pulse.build.ends import Ends
 from jaxrt.pulse.build.site import Site, pulse_rule
 from jaxrt.pulse.signals.signal import Clock, Extent, Gap, Signal, Tail, Window, Windows
 from jaxrt.pulse.signals.step import StepContext
@@ -63,7 +64,7 @@ def _pads_remainder(site: Site, axis: int) -> bool:
         operation = twin.operation(site.operation)
         return bool(operation.inputs[0].shape[axis] == operation.outputs[0].shape[axis])
 
-    if not all(map(idle, site.builder.remainders)):
+    if not all(map(idle, site.builder.reference.remainders)):
         return True
     site.expect(idle)
     return False
@@ -109,6 +110,8 @@ def _concatenate(site: Site, *parts: Signal) -> Signal | list[Signal]:
             f"it puts one sequence after another along {site.time}, so the second has to wait for the end "
             "of the first. Join them on another axis."
         )
+    if not isinstance(site.output.dtype, np.dtype):
+        raise site.refuse(f"it joins random keys along {site.time}. Join what they are made from.")
     (middle,) = timed
     body, sizes = parts[middle], [part.shape[axis] for part in parts]
     lead, end = sum(sizes[:middle]), site.extent(middle, axis)
@@ -119,7 +122,7 @@ def _concatenate(site: Site, *parts: Signal) -> Signal | list[Signal]:
         if part.tails:
             gap = Gap(start + sizes[index], part.tails[0].refusal)
         # Before the first frame, a history already holds zeros.
-        if part.tails or not (body.quiet and _is_zero(site, part)):
+        if part.tails or not (Ends.of(site.builder).is_quiet(body) and _is_zero(site, part)):
             x = overlaid(x, _early(part, clock, start), axis, start, start + sizes[index])
     for index, part in enumerate(parts[middle + 1 :], middle + 1):
         start = lead + sum(sizes[middle + 1 : index])

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrt.graph.kinds import ELEMENTWISE
 from jaxrt.pulse.build.site import AxisMap, Site, pulse_rule
@@ -10,6 +11,10 @@ from jaxrt.pulse.signals import bounds
 from jaxrt.pulse.signals.signal import Signal
 
 _KEYS = ("random_bits", "random_fold_in", "random_seed", "random_split", "random_unwrap", "random_wrap")
+_FROM_FIRST_KEY = {
+    "key<rbg>": ("random_bits",),
+    "key<urbg>": ("random_bits", "random_fold_in", "random_split"),
+}
 _MATRICES = ("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
 
 _QUOTIENT = ("div", "x", "y")
@@ -28,9 +33,19 @@ def dropping(dropped: Collection[int]) -> AxisMap:
     return lambda index, axis: None if axis in dropped else axis - sum(int(a < axis) for a in dropped)
 
 
-@pulse_rule(*ELEMENTWISE, *_KEYS, "threefry2x32", "bitcast_convert_type")
+@pulse_rule(*ELEMENTWISE, "threefry2x32", "bitcast_convert_type")
 def _elementwise(site: Site, *inputs: Signal) -> list[Signal]:
     return site.per_frame(*inputs)
+
+
+@pulse_rule(*_KEYS)
+def _random(site: Site, *inputs: Signal) -> list[Signal]:
+    if site.operation.kind in _FROM_FIRST_KEY.get(str(inputs[0].dtype), ()):
+        raise site.refuse(
+            f"keys of this kind draw for all of {site.time} from the first key. Use the default kind."
+        )
+    # State cannot hold keys, so they are made again from what it can.
+    return site.per_frame(*inputs, view=not isinstance(site.output.dtype, np.dtype))
 
 
 @pulse_rule("stop_gradient")

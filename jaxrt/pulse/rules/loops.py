@@ -109,6 +109,10 @@ def _unrolled(site: Site, inputs: Sequence[Signal]) -> list[Known]:
     def stack(step: StepContext, windows: Windows, *rows: Any) -> Any:
         return jnp.stack(rows)
 
+    if not rounds:
+        nothing = site.refuse("it stacks the results of no rounds. Leave the loop out.")
+        return [*carry, *[nothing] * (len(site.operation.outputs) - len(carry))]
+
     stacks = [
         _combined(site, value, [], [rounds[index][place] for index in sorted(rounds)], stack, 1)
         for place, value in enumerate(site.operation.outputs[len(carry) :])

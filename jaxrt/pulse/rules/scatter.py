@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.lax import GatherScatterMode
 
 from jaxrt.graph.axes import window_axes
 from jaxrt.graph.kinds import SCATTERS
@@ -140,6 +141,8 @@ def _on_run(
     replaces: bool,
 ) -> Signal:
     """Updates a run of frames: `apply(x, update, *others)` does so to windows that are lined up."""
+    if not update.shape[along]:
+        return x
     clock = site.plain(x, axis)
     first, ready = _first_frame(site, start, clock), clock.ready
     stop: Place
@@ -157,6 +160,8 @@ def _on_run(
         lined_up = stretched(update, replace(clock, axis=along), lambda step: locate(step, first))
         if isinstance(first, int):
             stop = first + _sound(update)[0].shape[along]
+            if stop - first > 1 or site.params.get("mode") in (None, GatherScatterMode.CLIP):
+                _require_frames(site, clock, stop)
         else:
             stop = (first[0], first[1] + update.shape[along])
             waits = [ready_for(site, tail, first[0]) for tail in update.tails]
@@ -183,6 +188,19 @@ def _on_run(
         for own, other in zip(x.clocks, lined_up.clocks, strict=True)
     )
     return settled(result.but(clocks=clocks, gap=gap, repeated=False), cheap=True)
+
+
+def _require_frames(site: Site, clock: Clock, count: int) -> None:
+    """In a shorter sequence than that, an update is moved back, or dropped as a whole."""
+    builder, room = site.builder, site.extent(0, clock.axis)
+    pulses = -((clock.extra - count) // clock.rate)
+    if pulses > builder.pulses - 2:
+        raise site.refuse(
+            f"it updates frames up to {count}, and which ones it updates in a shorter sequence depends on "
+            f"{site.time}. Use jnp.where and a mask."
+        )
+    builder.shortest = max(builder.shortest, pulses)
+    site.expect(lambda twin: room.measure(twin) >= count)
 
 
 def _first_frame(site: Site, start: Known, clock: Clock) -> Place:

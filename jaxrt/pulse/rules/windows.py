@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
+
+from jaxrt.graph import bind
 from jaxrt.graph.axes import changed
 from jaxrt.graph.kinds import POOLINGS, neutral
 from jaxrt.pulse.build.site import Site, pulse_rule
 from jaxrt.pulse.rules.edges import number, spread_out
 from jaxrt.pulse.signals.signal import Signal, Window, Windows
-from jaxrt.pulse.signals.step import StepContext
+from jaxrt.pulse.signals.step import StepContext, cut
 from jaxrt.pulse.signals.views import masked
 
 
@@ -87,14 +90,37 @@ def _pooling(site: Site, x: Signal, *others: Signal) -> Signal | list[Signal]:
     if len(site.operation.outputs) > 1:
         raise site.refuse("it pools several arrays at once. Pool each by itself.")
     axis = slides[0]
+
+    def apply(sides: tuple[int, int], *arrays: Any) -> Any:
+        return bind(site.operation, *arrays, padding=changed(params["padding"], axis, sides))[0]
+
     return sliding(
         site,
         x,
         *others,
-        apply=lambda sides, *arrays: site.bind(*arrays, padding=changed(params["padding"], axis, sides)),
+        apply=apply,
         span=(int(params["window_dimensions"][axis]) - 1) * int(params["window_dilation"][axis]) + 1,
         before=int(params["padding"][axis][0]),
         stride=int(params["window_strides"][axis]),
         spread=int(params["base_dilation"][axis]),
         fill=number(site, others[0]) if others else neutral(site.operation.kind, x.dtype),
     )
+
+
+@pulse_rule("fold")
+def _fold(site: Site, x: Signal) -> Signal | list[Signal]:
+    axis = site.params["axis"]
+    few = axis + int(axis in x.axes)
+    span = x.shape[few]
+
+    def folded(array: Any) -> Any:
+        rows, still = jnp.unstack(array, axis=few), [(0, 0)] * (array.ndim - 1)
+        first, *rest = (jnp.pad(row, changed(still, axis, (i, span - 1 - i))) for i, row in enumerate(rows))
+        return sum(rest, first)
+
+    def apply(sides: Any, frames: Any) -> Any:
+        return cut(sums := folded(frames), axis, span - 1, sums.shape[axis] - span + 1)
+
+    if {axis, axis + 1}.isdisjoint(x.axes):
+        return site.per_frame(x, axes=lambda _, own: own - (own > axis), compute=lambda _, y: folded(y))
+    return sliding(site, x, apply=apply, span=span, before=span - 1, axis=axis)

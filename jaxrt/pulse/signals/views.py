@@ -11,7 +11,18 @@ from jaxrt.graph.axes import changed
 from jaxrt.pulse.signals import bounds
 from jaxrt.pulse.signals.bounds import of_data
 from jaxrt.pulse.signals.buffers import buffer
-from jaxrt.pulse.signals.signal import Clock, Extent, Leaf, Signal, Tail, Window, Windows, aligned, settled
+from jaxrt.pulse.signals.signal import (
+    Clock,
+    Extent,
+    Leaf,
+    Signal,
+    Tail,
+    Window,
+    Windows,
+    aligned,
+    settled,
+    waiting,
+)
 from jaxrt.pulse.signals.step import StepContext, choose, cut, take
 
 Place = int | tuple[Extent, int]
@@ -175,6 +186,51 @@ def _latched(latch: Signal, **more: Any) -> Signal:
     return Signal(
         latch.shape, latch.dtype, (), (latch,), lambda _: [()], lambda step, _, kept: kept, live=True
     ).but(**more)
+
+
+def continued(
+    x: Signal, end: Extent, skip: int, count: int, back: Callable[[Any], Any]
+) -> tuple[Signal, Signal]:
+    """`x`, in which frame `end + i` is the one `back(i)` before the last, from `i = skip` on.
+
+    The second signal keeps the last `count` frames for that. It is no input of the first, whose readers
+    so keep the fingerprints of their state, and must be run by making an output wait for it.
+    """
+    clock, leaf = x.clock, replace(buffer("last", x, count), optional=True)
+    # Frames that were made before `x` was due are taken again.
+    start = min(clock.base, waiting(clock, x.due).ready)
+
+    def keep(step: StepContext, windows: Windows, new: Any) -> Any:
+        old, advance, size = step.state[leaf], step.pulses * clock.rate, new.shape[clock.axis]
+        if step.flush:
+            before, after = (
+                lax.min(step.length(end), step.frame(clock.rate, clock.ready + by)) for by in (0, advance)
+            )
+            places = lax.iota(np.int32, count) + (after - before)
+            fresh = places + (before - count - step.frame(clock.rate, start))
+            kept = choose(fresh >= 0, clock.axis, take(new, fresh, clock.axis), take(old, places, clock.axis))
+        elif size < count:
+            kept = lax.concatenate([cut(old, clock.axis, advance, advance + count - size), new], clock.axis)
+        else:
+            kept = cut(new, clock.axis, size - count, size)
+        step.updates[leaf] = kept
+        return kept
+
+    def frames(step: StepContext, windows: Windows, array: Any) -> Any:
+        if not step.flush:
+            return array
+        beyond = step.frames(windows[0]) - step.length(end)
+        added = take(step.updates[leaf], count - 1 - back(beyond), clock.axis)
+        return choose(beyond < skip, clock.axis, array, added)
+
+    def taps(windows: Windows) -> list[Windows]:
+        return [(windows[0]._replace(start=start),)]
+
+    keeper = Signal(
+        leaf.initial.shape, x.dtype, x.clocks, (x,), taps, keep, eager=True, leaves=(leaf,), live=True
+    )
+    bound = {"bound": lambda prover, windows, _: prover.bound(x)}
+    return view(x, aligned([x]), frames, clocks=(replace(clock, uniform=False),), **bound), keeper
 
 
 def stateful(

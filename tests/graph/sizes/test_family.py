@@ -5,6 +5,7 @@ import pytest
 
 from jaxrt.graph import trace
 from jaxrt.graph.sizes.family import Family, MismatchError
+from jaxrt.pulse.idioms.normalize import normalize
 
 
 def traced(fn, length):
@@ -60,3 +61,15 @@ def test_a_further_trace_must_have_the_same_constants():
 
     with pytest.raises(MismatchError, match="a constant of it differs"):
         family(scaled).match(traced(scaled, 14), 2, 2)
+
+
+@pytest.mark.parametrize("mode", ["edge", "symmetric", "reflect"])
+def test_a_further_trace_may_extend_a_sequence_by_its_last_frames(mode):
+    def evened(x):
+        return jnp.tanh(jnp.pad(x, ((0, 0), (0, -x.shape[1] % 4)), mode))
+
+    def plain(length):
+        return normalize(traced(evened, length))
+
+    twin = Family([plain(length) for length in (4, 8, 12)]).match(plain(13), 0, 1)
+    assert [(found.mode, found.count) for found in twin.extensions.values()] == [(mode, 3)]

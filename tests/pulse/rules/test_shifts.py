@@ -255,6 +255,22 @@ def ends_picked_by_index(x):
     return jnp.concatenate([x[:, 1:], last], 1) + x[:, jnp.where(t >= 2, t - 2, 0)] + x[:, [0]]
 
 
+@model(delay=1)
+def window_of_any_function(x):
+    return lax.reduce_window(x, 1.0, lax.mul, (1, 3, 1), (1, 1, 1), "SAME")
+
+
+@model()
+def nothing_written(x):
+    return lax.dynamic_update_slice(x, jnp.ones((2, 0, 4)), (0, 1, 0))
+
+
+@model(delay=1)
+def keys_of_two_frames(x):
+    keys, draw = jax.vmap(jax.random.key)((9 * x[0, :, 0]).astype(int)), jax.vmap(jax.random.uniform)
+    return (draw(keys[1:]) - draw(keys[:-1]))[None]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_streams_exactly(name):
     check_streams(MODELS[name])
