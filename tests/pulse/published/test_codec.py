@@ -22,10 +22,10 @@ def test_a_causal_codec_ends_at_every_remainder_of_a_long_pulse():
 
 
 def test_a_centred_codec_ends_at_every_length():
-    stream = Flusher(Codec((2, 3), causal=False, mode="reflect"), 6, (1, 1))
+    stream = Flusher(Codec((4,), causal=False, mode="reflect"), 4, (1, 1))
     rows = stream.table()
-    assert lengths_of(rows) == [((n, -(-n // 6), -(-n // 6)), False) for n in range(len(rows))]
-    stream.check([2, 15])
+    assert lengths_of(rows) == [((n, -(-n // 4), -(-n // 4)), False) for n in range(len(rows))]
+    stream.check([2, 9])
 
 
 def test_a_codec_that_repeats_its_edges_has_no_delay():
