@@ -97,4 +97,6 @@ def neutral(kind: str, dtype: Any) -> np.ndarray:
         return np.asarray(reduction == "min")
     if jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(np.iinfo(dtype).max if reduction == "min" else np.iinfo(dtype).min, dtype)
-    return np.asarray(np.inf if reduction == "min" else -np.inf, dtype)
+    most = np.asarray(np.inf, dtype)
+    most = np.asarray(jnp.finfo(dtype).max, dtype) if np.isnan(most) else most  # type: ignore[no-untyped-call]
+    return most if reduction == "min" else np.asarray(-most, dtype)

@@ -15,7 +15,7 @@ from jaxrt.pulse.build.builder import Builder
 from jaxrt.pulse.build.longest import Reach, table_bytes
 from jaxrt.pulse.build.traces import Difference, Reference, Rejection, Traces
 from jaxrt.pulse.emit import reach
-from jaxrt.pulse.emit.derivation import Derivation
+from jaxrt.pulse.emit.derivation import Derivation, as_pulse_error
 from jaxrt.pulse.idioms.relative import rewrites
 from jaxrt.pulse.signals.signal import Refusal
 
@@ -44,6 +44,11 @@ def pulse(
     """
     values = {} if weights is None else weights
     attempt = _Attempt(Traces(graph_at, symbol), size, capacity, example, mask_value, values)
+    with as_pulse_error():
+        return _pulse(attempt)
+
+
+def _pulse(attempt: "_Attempt") -> Derivation:
     try:
         model = attempt.run()
     except Refusal as refusal:
@@ -128,13 +133,8 @@ class _Attempt:
     def _from(self, pulses: int, residue: int) -> Derivation:
         size, written = self.size, self._written(pulses, residue)
         reference = Reference(self._rewritten(*written[:2]), size, pulses, residue)
-        remainders = [
-            twin
-            for rest in sorted({1, size - 1} - {0, size, reference.residue})
-            if (twin := reference.twin_or_none(reference.pulses * size + rest))
-        ]
         longest = Reach(reference, self.capacity, [table_bytes(graph) for graph in reversed(written)])
-        builder = Builder(reference, longest, self.weights, remainders, self.mask_value)
+        builder = Builder(reference, longest, self.weights, self.mask_value)
         model = Derivation(builder)
         if (
             size > 1

@@ -20,6 +20,8 @@ POSITION = "position"
 """The state leaf that counts the pulses run so far, less those of the `LAPS`. Both are int32 scalars."""
 LAPS = "laps"
 """The state leaf that counts how often `Schedule.lap` was taken off the position, if there is a lap."""
+UNKEPT = "unkept"
+"""Where ending inside a pulse takes the last frames: the leaf that counts the pulses until they are kept."""
 COUNTABLE = 2**31 - 2**27
 """How far an int32 may count frames. The margin is for those that a flush runs past the end."""
 
@@ -75,7 +77,7 @@ class Schedule:
     regular: int
     """From this length on, each further pulse adds the same amounts to an `Ending`."""
     rewinds: bool
-    """Whether lowering `POSITION` is enough to roll the stream back."""
+    """Whether lowering `POSITION`, and setting any `UNKEPT`, is enough to roll the stream back."""
     caches: tuple[tuple[str, Timing], ...]
     """The state leaves that keep every frame, and how far each is filled. Stale frames must be finite."""
     faults: tuple[str, ...]
@@ -93,6 +95,10 @@ class Schedule:
     def tabled(self) -> range:
         """The lengths that have a row in `Pulsed.endings`."""
         return range(min(self.regular + 2 * self.pulse, self.limit + 1))
+
+    def unkept(self, position: Any) -> Any:
+        """The value of `UNKEPT` for a stream that has just lost its last frames."""
+        return (position > 0) * np.int32(self.regular // self.pulse + 1)
 
     def counters(self, pulses: int) -> dict[str, int]:
         """The values of `POSITION` and `LAPS` after some pulses."""
@@ -187,6 +193,13 @@ class Pulsed:
     """Stands for the graph of every step, in any process."""
     held: Mapping[str, jax.ShapeDtypeStruct] = field(default_factory=dict)
     """All that the steps need of the inputs without a time axis, such as cross-attention's keys."""
+
+    def completed(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """Saved `states`, with the optional leaves that they lack."""
+        fresh = {name: self.states[name] for name in self.schedule.optional}
+        if UNKEPT in fresh and POSITION in states:
+            fresh[UNKEPT] = self.schedule.unkept(states[POSITION])
+        return {**fresh, **states}
 
     def whole(self, step: Step) -> Graph:
         """A step joined to `HOLD`: it takes all of the model's inputs, and its state is `states` alone."""

@@ -12,7 +12,7 @@ import os
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,10 +56,17 @@ def size_decisions() -> Iterator[Decisions]:
                     if names & _GIVES_SIZE or any(_has_symbol(frame.f_locals.get(name)) for name in names):
                         found.evasions.append(_place(code, line))
 
+    with profiled(watch):
+        yield found
+
+
+@contextlib.contextmanager
+def profiled(watch: Callable[[Any, str, Any], None]) -> Iterator[None]:
+    """Shows `watch` each call and return of this thread, and then goes back to any profiler that was on."""
     previous: Any = sys.getprofile()
     sys.setprofile(watch)
     try:
-        yield found
+        yield
     finally:
         sys.setprofile(previous if callable(previous) else None)
         if isinstance(previous, cProfile.Profile):

@@ -1,6 +1,6 @@
 """What is known of a model so far, while its values are turned into signals."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +21,6 @@ class Builder:
     reference: Reference
     reach: Reach
     weights: Mapping[str, Any]
-    remainders: Sequence[Twin]
-    """Some traces at which a part of a pulse is left."""
     mask_value: float | None = None
     """Adding this or less to a score hides a key, says the user."""
     extents: dict[Hashable, Extent] = field(default_factory=dict)
@@ -52,7 +50,7 @@ class Builder:
         clocks = (self.clock(v, axis) for v in values for axis in self.family.growth(v))
         self.shortest = max([1, *(-((clock.extra - 2) // clock.rate) for clock in clocks)])
         """The fewest pulses at which no time axis is degenerate, and every edge has its frames."""
-        self.pads = {key: pad for twin in self.remainders for key, pad in twin.pads.items()}
+        self.pads = {key: pad for twin in self.reference.remainders for key, pad in twin.pads.items()}
 
     def provers_for(self, mask_value: float | None) -> list[Prover]:
         return [

@@ -38,7 +38,6 @@ class Ends:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._twins = builder, builder.reference.remainders
         self._pads = builder.pads
-        self._pads.update((edge, pad) for twin in self._twins for edge, pad in twin.pads.items())
         self._reflected = set(self._reflections())
         self._laid: set[tuple[str, Any]] = set()
         self._keepers: dict[Signal, Signal] = {}

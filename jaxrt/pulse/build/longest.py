@@ -4,6 +4,7 @@ NumPy makes a table in full for each trace. A model that has it make a square on
 at a large capacity, unless nothing else will do.
 """
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,7 @@ import numpy as np
 from jaxrt.graph import Graph
 from jaxrt.graph.sizes.family import Twin
 from jaxrt.graph.trace import descendants
+from jaxrt.pulse.build.named import numbers_beside_numpy
 from jaxrt.pulse.build.traces import Difference, Reference, Rejection
 
 LARGEST_SQUARE = 2**14
@@ -57,7 +59,8 @@ class Reach:
         if self.degree < 2 or self._side <= _SIDES[1]:
             return math.inf
         pulses = math.isqrt(2 * _BYTES // int(np.diff(self.tables, 2)[0]))
-        return max(min(pulses, _SIDES[1] // self._rate), _SIDES[0] // self._rate, self.reference.pulses)
+        pulses = max(min(pulses, _SIDES[1] // self._rate), _SIDES[0] // self._rate, self.reference.pulses)
+        return max(pulses, -(-self._widest_named() // self._rate))
 
     @property
     def longest(self) -> Longest:
@@ -84,6 +87,24 @@ class Reach:
     @property
     def _side(self) -> int:
         return (self.capacity or 0) // self.reference.size * self._rate
+
+    def _widest_named(self) -> int:
+        """The frames that would show a window of any width that the code names, and a stream could pass."""
+        reference = self.reference
+        with numbers_beside_numpy() as numbers:
+            # These lengths are new, so the model's code does run.
+            for pulses in (reference.pulses + 2, reference.pulses - 3):
+                with contextlib.suppress(Rejection):
+                    reference.traces.at(reference.length(pulses))
+        widest = max((n for n in numbers if _SIDES[0] // 2 <= n < self._side), default=0)
+        if widest > LARGEST_SQUARE:
+            raise Rejection(
+                None,
+                f"NumPy makes a matrix with {reference.traces.symbol} on two axes, in code that names the "
+                f"number {widest}. No trace is long enough to show whether the matrix changes there. Compute "
+                f"it with jax.numpy, or pass a capacity that gives it at most {widest} rows.",
+            )
+        return widest + widest // 8
 
     def _at_most(self, pulses: float) -> Longest:
         if pulses not in self._traced:

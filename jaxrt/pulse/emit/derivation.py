@@ -1,7 +1,8 @@
 """A model's signals, from which any step and any ending of its stream can be worked out."""
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrt.errors import PulseError
 from jaxrt.graph import Graph, Value, prune, struct, trace
 from jaxrt.graph.axes import changed
 from jaxrt.pulse.build.builder import Builder
@@ -18,13 +20,38 @@ from jaxrt.pulse.emit.circuit import Circuit
 from jaxrt.pulse.emit.endings import Endings
 from jaxrt.pulse.emit.fingerprint import meanings
 from jaxrt.pulse.emit.lifetime import lifetime
-from jaxrt.pulse.pulsed import LAPS, POSITION, Ending, Pulsed, Schedule, Step, Table, Timing, fingerprint
+from jaxrt.pulse.pulsed import (
+    LAPS,
+    POSITION,
+    UNKEPT,
+    Ending,
+    Pulsed,
+    Schedule,
+    Step,
+    Table,
+    Timing,
+    fingerprint,
+)
 from jaxrt.pulse.signals.signal import Refusal, Request, Signal, Window, ancestry, waiting
 from jaxrt.pulse.signals.step import StepContext, compute_afresh
 from jaxrt.tensor.keys import is_key, unwrap_key, wrap_key
 
 _LENGTHS = -1
 """Among the inputs of a flush, the index of the true lengths."""
+
+
+@contextlib.contextmanager
+def as_pulse_error() -> Iterator[None]:
+    """The last net, for a use of some operation that the pass has not foreseen."""
+    try:
+        yield
+    except (PulseError, MemoryError):
+        raise
+    except Exception as error:
+        raise PulseError(
+            f"cannot stream the model: the pass failed on it, with {type(error).__name__}: {error}\n"
+            "The cause of this error shows where. Write that part of the model with other operations."
+        ) from error
 
 
 class Derivation:
@@ -41,9 +68,10 @@ class Derivation:
         self._timings = tuple(map(_timing, self._outputs))
         self._circuit = circuit = Circuit(self._requests(1, None), builder.horizon, self._model.state)
         life = lifetime(builder, circuit.signals, self._outputs)
-        laps = [LAPS] if life.lap else []
+        kinds = {leaf.kind for leaf in circuit.names}
+        counters = [*[LAPS] * bool(life.lap), *[UNKEPT] * ("last" in kinds)]
         self.states = {
-            **{name: np.zeros((), np.int32) for name in (POSITION, *laps)},
+            **{name: np.zeros((), np.int32) for name in (POSITION, *counters)},
             **{name: leaf.initial for leaf, name in circuit.names.items()},
         }
         self.held = {
@@ -62,7 +90,7 @@ class Derivation:
             limit=life.pulses * reference.size,
             limit_reason=life.reason,
             regular=0,
-            rewinds=all(leaf.kind == "cache" for leaf in circuit.names),
+            rewinds=kinds <= {"cache", "last"},
             caches=tuple(
                 (circuit.names[leaf], Timing(x.clock.axis, x.clock.rate, int(x.clock.ready)))
                 for x, leaf in circuit.caches.items()
@@ -71,7 +99,7 @@ class Derivation:
             fingerprint=fingerprint(reference.size, leaves := meanings(circuit)),
             meanings=leaves,
             lap=life.lap,
-            optional=(*laps, *(name for leaf, name in circuit.names.items() if leaf.optional)),
+            optional=(*counters, *(name for leaf, name in circuit.names.items() if leaf.optional)),
         )
 
     @property
@@ -118,7 +146,8 @@ class Derivation:
             return self._hold(step) if kind.holds else self._advance(step, state, kind.last)
 
         weights = {**self._model.weights, **self._model.state}
-        return prune(trace(run, weights, self.states | self.held, list(inputs.values())))
+        with as_pulse_error():
+            return prune(trace(run, weights, self.states | self.held, list(inputs.values())))
 
     def _hold(self, step: StepContext) -> Any:
         held = self._circuit.held
@@ -142,6 +171,8 @@ class Derivation:
         # A flush stays in its lap, as the lengths that it is told do.
         schedule = replace(self.schedule, lap=0) if step.flush else self.schedule
         updates |= schedule.advanced(state, np.int32(step.pulses))
+        if UNKEPT in state:
+            updates[UNKEPT] = jax.lax.max(state[UNKEPT] - step.pulses, np.int32(0))
         return updates, [*outputs, jnp.stack(faults)] if faults else outputs
 
     def _agrees(self, whole: Graph, length: int, ending: Ending) -> bool:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrt.errors import InputError
-from jaxrt.pulse.pulsed import POSITION, Ending, Step, Timing
+from jaxrt.pulse.pulsed import POSITION, UNKEPT, Ending, Step, Timing
 from jaxrt.runtime.compile.packing import Buffers
 from jaxrt.runtime.compile.program import Runnable
 from jaxrt.runtime.moment import EMPTY, Moment, moment_of
@@ -29,9 +29,11 @@ class Progress(NamedTuple):
     variant: Variant
     pulses: int = 0
     ended: bool = False
+    kept_from: int = 0
+    """The pulse from which it has the last frames that ending inside a pulse takes. See `UNKEPT`."""
 
 
-progress_of: Callable[[tuple[Variant, int, bool]], Progress] = functools.partial(tuple.__new__, Progress)
+progress_of: Callable[[tuple[Variant, int, bool, int]], Progress] = functools.partial(tuple.__new__, Progress)
 """As `moment_of`."""
 
 
@@ -86,6 +88,12 @@ class Job:
         schedule = variant.schedule
         if len(variant.timed) < len(schedule.outputs) and not moment.inputs and None in schedule.inputs:
             raise InputError("the stream has never been given its inputs. Push before you flush.")
+        if length % schedule.pulse and (short := moment.stream.kept_from - moment.stream.pulses) > 0:
+            raise InputError(
+                "this stream was truncated, or saved by an earlier jaxrt, and so lacks the frames with which "
+                f"the model fills a last stride. Push {short * schedule.pulse} more frames first, or pad it "
+                f"to a multiple of {schedule.pulse}."
+            )
         return cls.ending_at(variant, moment.sizes, length)
 
     @classmethod
@@ -166,7 +174,8 @@ class Job:
 
     def after(self, moment: Moment, waiting: Mapping[int, Any], buffers: Buffers, shared: int) -> Moment:
         """Where a stream stands once the job is done."""
-        place = progress_of((self.variant, moment.stream.pulses + self._pulses, self._ending is not None))
+        _, pulses, _, kept_from = moment.stream
+        place = progress_of((self.variant, pulses + self._pulses, self._ending is not None, kept_from))
         return moment_of(
             (moment.packing, buffers, shared, moment.turns + 1, self.sizes, waiting, EMPTY, place)
         )
@@ -205,7 +214,7 @@ class Job:
         if not left and timeless:
             yield Stage(Step(0, None, flush), 0, 0)
         # Where rolling back is free, one large step with some filler beats several small ones.
-        pads = schedule.rewinds and not (flush or timeless or schedule.faults)
+        pads = schedule.rewinds and not (flush or timeless or schedule.faults or UNKEPT in schedule.optional)
         room = schedule.limit // schedule.pulse - self._start
         rate = min((timing.rate for timing in variant.timed), default=1)
         skips = self._last is not None and variant.skips

@@ -30,9 +30,8 @@ class PureStream(PureSteps):
 
     def _entering(self, state: SessionState, arrays: Sequence[Any], sizes: Mapping[str, int]) -> SessionState:
         variant = self._variants(sizes)
-        fresh = {name: variant.pulsed.states[name] for name in variant.schedule.optional}
         inputs = {index: x if index in variant.fed else arrays[index] for index, x in state.inputs.items()}
-        return replace(state, inputs=inputs, states=fresh | state.states)
+        return replace(state, inputs=inputs, states=variant.pulsed.completed(state.states))
 
 
 def _trace(variants: Variants, sizes: Mapping[str, int]) -> Trace:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrt.errors import CheckpointError
 from jaxrt.graph.axes import changed
-from jaxrt.pulse.pulsed import LAPS, POSITION, Meaning, Schedule, fingerprint
+from jaxrt.pulse.pulsed import LAPS, POSITION, UNKEPT, Meaning, Schedule, fingerprint
 from jaxrt.runtime.leaves import check_state
 from jaxrt.runtime.moment import ALL, Moment
 from jaxrt.runtime.placement import to_host
@@ -26,7 +26,7 @@ def resumed(
 ) -> Moment:
     schedule, states = variant.schedule, dict(state.states)
     ended, saved = states.pop("ended", None), states.pop("fingerprint", None)
-    states = {name: variant.pulsed.states[name] for name in schedule.optional} | states
+    states = variant.pulsed.completed(states)
     laps = states[LAPS] if schedule.lap else states.pop(LAPS, 0)
     pairs = list(_paired(schedule, states))
     is_resized = any(old != new for old, new in pairs) and _is(saved, schedule, pairs)
@@ -53,7 +53,7 @@ def resumed(
         int(state.turns),
         sizes,
         inputs,
-        stream=Progress(variant, pulses, bool(ended)),
+        stream=Progress(variant, pulses, bool(ended), pulses + int(states.get(UNKEPT, 0))),
     )
     if (int(laps) and not schedule.lap) or (not ended and received(moment) > schedule.limit):
         length = "more" if laps and not schedule.lap else received(moment)

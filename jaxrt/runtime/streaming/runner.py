@@ -105,7 +105,7 @@ class Streams:
 
     def job(self, moment: Moment, shapes: Shapes, last: int | None) -> Job:
         """The job for a push. It is worked out once, except while a stream warms up or is nearly full."""
-        variant, start, ended = moment.stream
+        variant, start, ended, _ = moment.stream
         if ended:
             still_open(moment)
         if last is not None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrt.errors import Error, InputError
+from jaxrt.pulse.pulsed import UNKEPT
 from jaxrt.runtime.pure import ADDED
 from jaxrt.runtime.session import BaseSession
 from jaxrt.runtime.streaming.job import LADDER, Job, crop, received
@@ -65,5 +66,8 @@ class Stream(BaseSession):
             leaves = packing.unpack(moment.buffers)
             leaves |= cleaned(leaves, schedule, packing.placement, pulses, moment.stream.pulses + LADDER[-1])
             leaves |= {ADDED + name: np.int32(count) for name, count in schedule.counters(pulses).items()}
+            if UNKEPT in schedule.optional and pulses < moment.stream.pulses:
+                leaves[ADDED + UNKEPT] = unkept = schedule.unkept(pulses)
+                place = place._replace(kept_from=pulses + int(unkept))
             buffers = packing.pack(leaves)
             self._moment = moment._replace(buffers=buffers, inputs=inputs, stream=place)

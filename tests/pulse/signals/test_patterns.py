@@ -94,3 +94,20 @@ def test_a_matrix_without_a_pattern_is_kept_whole_only_if_it_is_small(short_trac
     assert_close(*drive(pulsed(logarithmic, 8, 128), x, [2]), jax.jit(logarithmic)(x))
     with pytest.raises(jaxrt.PulseError, match=r"test_patterns\.py.*two axes.*at most 16384 rows"):
         jaxrt.Plan(logarithmic, SPEC).pulse("T", 1, capacity=CAPACITY)
+
+
+class Windowed:
+    def __init__(self, **config):
+        self.config = config
+
+    def __call__(self, x):
+        behind = np.arange(x.shape[1])[:, None] - np.arange(x.shape[1])
+        return attend(x, (behind >= 0) & (behind < self.config["window"]))
+
+
+def test_a_window_beyond_the_longest_trace_is_not_missed(short_traces, monkeypatch):
+    model, x = Windowed(window=400, vocabulary=590), weight(2, 600, 4)
+    with pytest.raises(jaxrt.PulseError, match=r"names the number 400.*at most 400 rows"):
+        pulsed(model, 8, 600)
+    monkeypatch.setattr(longest, "LARGEST_SQUARE", 512)
+    assert_close(*drive(pulsed(model, 8, 600), x, [5]), jax.jit(model.__call__)(x))

@@ -86,3 +86,32 @@ def test_jaxs_own_rules_give_their_gradients_without_a_warning():
     plan = jaxrt.Plan(model, "f32[T]").pulse("T", 4)
     got = jax.grad(lambda x: plan.step(plan.init(), x)[1].sum())(X)
     assert_allclose(got, jax.grad(lambda x: model(x).sum())(X), rtol=1e-5)
+
+
+def test_a_stream_that_has_lost_its_last_frames_does_not_end_on_them():
+    def model(x):
+        return jnp.pad(x, (0, -len(x) % 4), "reflect").reshape(-1, 4).mean(1)
+
+    pulsed, x = jaxrt.Plan(model, "f32[T]").pulse("T", 4), np.arange(401, dtype=np.float32) ** 0.5
+    stream = pulsed.session()
+    head = stream.push(x[:40])
+    old = stream.state
+    old.states = {name: leaf for name, leaf in old.states.items() if name not in pulsed.schedule.optional}
+    stream.push(-x[40:60])
+    stream.truncate(40)
+    for lacking in (stream, pulsed.session(old)):
+        lacking.push(x[40:41])
+        for same in (lacking, lacking.freeze().unfreeze()):
+            with pytest.raises(jaxrt.InputError, match=r"lacks the frames.*Push \d+ more"):
+                same.flush()
+        pieces = [head, lacking.push(x[41:]), lacking.freeze().unfreeze().flush()]
+        np.testing.assert_allclose(np.concatenate(pieces), model(x), rtol=1e-6)
+    assert pulsed.step(old, x[40:44])[0].states["unkept"] > 0
+
+
+def test_a_running_maximum_starts_low_in_a_dtype_without_infinity():
+    x = np.float32([-3, -4, 2, 1]).astype(jnp.float8_e4m3fn)
+    pulsed = jaxrt.Plan(jax.lax.cummax, jax.ShapeDtypeStruct(jax.export.symbolic_shape("T"), x.dtype)).pulse(
+        "T", 1
+    )
+    assert pulsed.run(x).tolist() == [-3, -3, 2, 2]
