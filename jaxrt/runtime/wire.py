@@ -55,6 +55,11 @@ def to_bytes(moment: Moment, engine: Engine) -> bytes:
     place, leaves = moment.stream, moment.packing.unpack(moment.buffers)
     if not place and moment.inputs:
         raise CheckpointError("this state is in the middle of a walk. Finish the turn, and freeze it then.")
+    if place and place.kept_from > place.pulses:
+        raise CheckpointError(
+            "this stream was truncated, or saved by an earlier jaxrt, and lacks its last frames. "
+            f"Push {(place.kept_from - place.pulses) * place.variant.schedule.pulse} more first."
+        )
     body = WordWriter().add(identity(moment), weights_identity(engine), moment.turns)
     if place:
         waiting, sizes = received(moment) - place.pulses * place.variant.schedule.pulse, place.variant.sizes
