@@ -9,6 +9,10 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#elif defined(__wasm_simd128__)
+#include <wasm_simd128.h>
 #endif
 
 #include "dtypes.h"
@@ -85,10 +89,23 @@ JAXRT_INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read_as<__m1
 JAXRT_INLINE Vec load(const int8_t* from) {
   return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))));
 }
-#else
-JAXRT_INLINE Vec load(const BFloat16* from) {
-  return Vec(Bits{from[0].bits, from[1].bits, from[2].bits, from[3].bits} << 16);
+#elif defined(__aarch64__)
+JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(vshll_n_u16(read_as<uint16x4_t>(from), 16)); }
+JAXRT_INLINE Vec load(const Float16* from) { return Vec(vcvt_f32_f16(read_as<float16x4_t>(from))); }
+JAXRT_INLINE Vec load(const int8_t* from) {
+  const int16x8_t shorts = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(read_as<int32_t>(from))));
+  return to_floats(Ints(vmovl_s16(vget_low_s16(shorts))));
 }
+#else
+JAXRT_INLINE Bits load_halves(const void* from) {
+#if defined(__wasm_simd128__)
+  return Bits(wasm_u32x4_load16x4(from));
+#else
+  const auto* halves = static_cast<const uint16_t*>(from);
+  return Bits{halves[0], halves[1], halves[2], halves[3]};
+#endif
+}
+JAXRT_INLINE Vec load(const BFloat16* from) { return Vec(load_halves(from) << 16); }
 JAXRT_INLINE Vec load(const int8_t* from) {
   // Each byte is repeated across its element, which takes two unpacking instructions, and then shifted down.
   using Bytes = int8_t __attribute__((vector_size(16)));
@@ -98,7 +115,7 @@ JAXRT_INLINE Vec load(const int8_t* from) {
   return to_floats(Ints(JAXRT_SHUFFLE(twice, 0, 0, 1, 1, 2, 2, 3, 3)) >> 24);
 }
 JAXRT_INLINE Vec load(const Float16* from) {
-  const Bits half = {from[0].bits, from[1].bits, from[2].bits, from[3].bits};
+  const Bits half = load_halves(from);
   const Bits magnitude = half & 0x7fff;
   const Bits normal =
       (magnitude << 13) + (magnitude >= 0x7c00 ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
