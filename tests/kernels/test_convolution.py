@@ -199,6 +199,7 @@ def call_raw(kernel="convolve", y=(1, 1, 4, 4, 5), dtype=np.float32, **changes):
         ({"spread": [1, 0, 1]}, "out of range"),
         ({"kernel": "depthwise", "x": (1, 1, 4, 4, 5)}, "weights do not fit"),
         ({"kernel": "max_pool"}, "differ in channels"),
+        ({"kernel": "max_pool", "x": (1, 1, 4, 4, 5), "taps": [1, 256, 257]}, "window is too large"),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(changes, problem):

@@ -85,6 +85,12 @@ def test_a_bfloat16_product_rounds_x_and_sums_in_float32(instructions, rows):
     np.testing.assert_allclose(jax.jit(lambda *a: multiplied(*a, narrow=True))(x, matrix), wanted, atol=2e-5)
 
 
+def test_every_float16_is_widened_exactly(instructions):
+    matrix = np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
+    found = jax.jit(lambda *a: multiplied(*a))(np.ones((1, 1), "f"), matrix)
+    np.testing.assert_array_equal(found, matrix.astype(np.float32))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_packing_keeps_every_bit(dtype):
     bits = np.random.default_rng(3).integers(0, 256, (21, 35 * jnp.dtype(dtype).itemsize), np.uint8)

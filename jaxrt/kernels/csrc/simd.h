@@ -119,7 +119,8 @@ JAXRT_INLINE Vec load(const Float16* from) {
   const Bits magnitude = half & 0x7fff;
   const Bits normal =
       (magnitude << 13) + (magnitude >= 0x7c00 ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
-  const Bits subnormal = Bits(to_floats(Ints(magnitude)) * 0x1p-24f);
+  // The last bit of 0.5 is worth as much as that of a subnormal float16.
+  const Bits subnormal = Bits(Vec(magnitude | 0x3f000000) - 0.5f);
   return Vec((magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
 }
 #endif
