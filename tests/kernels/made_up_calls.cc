@@ -236,7 +236,8 @@ template <Kind kKind> Case window() {
       }
     }
     for (int64_t c = 0; c < channels; ++c) {
-      call.wanted.push_back(kKind == kPool ? totals[c] : totals[c] * scale[c] + bias[c] + residual[pixel * channels + c]);
+      if (kKind != kPool) totals[c] = totals[c] * scale[c] + bias[c] + residual[pixel * channels + c];
+      call.wanted.push_back(totals[c]);
     }
   }
   return call;

@@ -180,7 +180,8 @@ class OpenPanel {
   void multiply(const char* x, int64_t tile, int64_t height, int columns, float* out) const {
     // A lone tile may stream its panel. Otherwise the tiles share the fetching of the next one.
     const int64_t lead = is_streamed_ ? look_ahead_ : bytes_ + tile * lines_ * 64 * chunks_;
-    (*tiles_)[height - 1](x, source_, chunks_, {is_streamed_ ? kSlab : chunks_, columns}, {stored_ + lead, lines_}, out);
+    const Cut cut{is_streamed_ ? kSlab : chunks_, columns};
+    (*tiles_)[height - 1](x, source_, chunks_, cut, {stored_ + lead, lines_}, out);
   }
 
  private:

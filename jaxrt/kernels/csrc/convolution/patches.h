@@ -52,7 +52,8 @@ class Patches {
   void describe(Range rows, Chunk& chunk) const {
     const Axis* axes = window_.axes;
     const int64_t tap = rows.begin / conv_.inputs, line = tap / axes[2].taps;
-    int64_t channel = rows.begin % conv_.inputs, d = line / axes[1].taps, h = line % axes[1].taps, w = tap % axes[2].taps;
+    int64_t channel = rows.begin % conv_.inputs;
+    int64_t d = line / axes[1].taps, h = line % axes[1].taps, w = tap % axes[2].taps;
     int taps = 0, runs = 0;
     for (int64_t row = rows.begin; row < rows.end; channel = 0) {
       Run run{row - rows.begin, channel, std::min(conv_.inputs - channel, rows.end - row)};
