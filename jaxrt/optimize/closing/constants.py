@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from jaxrt.graph.kinds import ELEMENTWISE, MOVES, RESHAPES
+from jaxrt.graph import Operation
+from jaxrt.graph.kinds import ELEMENTWISE, MOVES, RESHAPES, is_reshape
+from jaxrt.kernels.primitive import CALLS
 from jaxrt.optimize.machine.fusion import is_fusable
 from jaxrt.optimize.rewriter import Rewriter
 
@@ -13,16 +15,20 @@ _MOST_EMBEDDED = 256
 
 
 def fold_constants(editor: Rewriter) -> None:
-    """Computes at plan time the small results of operations that are slow in the machine, or not in it."""
+    """Computes at plan time the small values that the machine makes slowly, or only to hand to a kernel."""
+    calls = (operation for operation in editor.graph.operations if operation.primitive in CALLS)
+    handed = {editor.before(x, is_reshape) for operation in calls for x in operation.inputs}
     for operation in editor.graph.operations:
-        outputs = operation.outputs
-        if not all(editor.is_static(x) and 0 < x.nbytes <= _MOST_FOLDED for x in outputs):
-            continue
-        is_cheap = operation.kind in (*RESHAPES, *MOVES, "iota") or is_fusable(operation, editor.target)
-        # What widens a weight must stay, or the bundle would hold the wide copy.
-        if not is_cheap and (operation.kind not in ELEMENTWISE or all(map(editor.is_constant, outputs))):
-            for x in outputs:
+        for x in operation.outputs:
+            if editor.is_static(x) and 0 < x.nbytes <= _MOST_FOLDED and (x in handed or _is_slow(editor, operation)):
                 editor.alias(x, editor.derive("folded", _itself, x, like=x))
+
+
+def _is_slow(editor: Rewriter, operation: Operation) -> bool:
+    if operation.kind in (*RESHAPES, *MOVES, "iota") or is_fusable(operation, editor.target):
+        return False
+    # What widens a weight must stay, or the bundle would hold the wide copy.
+    return operation.kind not in ELEMENTWISE or editor.is_constant(operation.outputs[0])
 
 
 def share_constants(editor: Rewriter) -> None:

@@ -110,7 +110,7 @@ class _Walk:
             results = iter(jax.tree.leaves(self.emit(spell, inputs, operation.origin)))
         for x in operation.outputs:
             new = Pair(next(results), next(results)) if is_paired(x) else next(results)
-            for part in new if is_paired(x) else [new]:
+            for part in jax.tree.leaves(new):
                 if (part.shape, part.dtype) != (x.shape, part_dtype(x.dtype) if is_paired(x) else x.dtype):
                     raise TypeError(f"The rule for {operation} gave {part}.")
             if x.size:

@@ -91,7 +91,7 @@ def _next_after(operation: Operation, x: Any, towards: Any) -> Any:
 @expands("reduce_precision")
 def _reduced(operation: Operation, x: Any) -> Any:
     """Rounds to even. What the exponent cannot hold becomes an infinity or a zero, and never subnormal."""
-    own, dtype = jnp.finfo(x.dtype), np.dtype(f"u{x.dtype.itemsize}")
+    own, dtype = np.finfo(x.dtype), np.dtype(f"u{x.dtype.itemsize}")
     exponent, mantissa = operation.params["exponent_bits"], operation.params["mantissa_bits"]
     bits, word = lax.bitcast_convert_type(x, dtype), partial(np.array, dtype=dtype)
     if (lost := own.nmant - mantissa) > 0:

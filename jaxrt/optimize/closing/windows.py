@@ -1,8 +1,8 @@
 """Reads and writes parts of a large array where it lies: it is neither widened nor copied."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def look_up_first(editor: Rewriter) -> None:
     for lookup in editor.find(*_LOOKUPS):
         table, *indices = lookup.inputs
         if table.size > max(MOST_WIDENED, 2 * lookup.outputs[0].size) and _maker(editor, table):
-            sources = list(dict.fromkeys(_sources(editor, table)))
+            sources = _sources(editor, table)
             editor.replace(
                 lookup.outputs, partial(_from_sources, editor, lookup, sources), *sources, *indices
             )
@@ -43,14 +43,19 @@ def _maker(editor: Rewriter, x: Value) -> Operation | None:
     return maker if is_table and x.size > MOST_WIDENED else None
 
 
-def _sources(editor: Rewriter, x: Value) -> Iterator[Value]:
-    maker = _maker(editor, x)
-    yield from (source for y in maker.inputs for source in _sources(editor, y)) if maker else [x]
+def _sources(editor: Rewriter, table: Value) -> list[Value]:
+    values, seen = [table], {table}
+    for x in values:
+        if maker := _maker(editor, x):
+            values += (y for y in dict.fromkeys(maker.inputs) if y not in seen)
+            seen.update(maker.inputs)
+    return [x for x in values if not _maker(editor, x)]
 
 
 def _from_sources(editor: Rewriter, lookup: Operation, sources: Sequence[Value], *arrays: Any) -> list[Any]:
     given, indices, table = dict(zip(sources, arrays, strict=False)), arrays[len(sources) :], lookup.inputs[0]
 
+    @cache
     def part(x: Value) -> Any:
         if maker := _maker(editor, x):
             return bind(maker, *map(part, maker.inputs))[0]

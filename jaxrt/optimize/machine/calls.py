@@ -40,7 +40,7 @@ def compile_region(
     outputs = _place(emitter, [encoded(emitter, x, value.dtype) for x, value in made])
 
     arguments = {value: view.buffer for value, view in crossing.items()}
-    parts = {}
+    parts: dict[Buffer, tuple[Buffer, int]] = {}
     for pack, offsets in pack_weights(
         editor, emitter, {packable[x]: x.dtype for x in given if x in packable}
     ):

@@ -13,10 +13,12 @@ from jaxrt.graph.compat import scan_options, scan_parts
 from jaxrt.graph.kinds import is_pure
 from jaxrt.optimize.machine.fusion import is_fusable
 from jaxrt.optimize.machine.rules import MOST_ELEMENTS
+from jaxrt.optimize.patterns.matrices import LARGE_MATRIX
 from jaxrt.optimize.rewriter import Rewriter
 
 _MOST_HOISTED = 1 << 25
 """Bytes. A scan may have been written to bound memory, so only this much is computed ahead of it."""
+_MOST_LAYERS = 128
 
 
 def hoist_from_scans(editor: Rewriter) -> None:
@@ -24,20 +26,33 @@ def hoist_from_scans(editor: Rewriter) -> None:
 
     The input products of a recurrent cell become one matrix product for all rounds, and work on the
     loop's constants, such as joining the kernels of its gates, is done once. A loop of one round,
-    as in a stream, is taken apart altogether.
+    as in a stream, is taken apart altogether. So is a stack of large layers in a bundle, since the
+    kernels cannot be called from a loop.
     """
     for operation in editor.find("scan") if editor.target.native else ():
         if operation.params["length"] and not operation.effects:
-            (_inline if operation.params["length"] == 1 else _hoist)(editor, operation)
+            is_flat = operation.params["length"] == 1 or (editor.target.closed and _is_stack(editor, operation))
+            (_inline if is_flat else _hoist)(editor, operation)
+
+
+def _is_stack(editor: Rewriter, loop: Operation) -> bool:
+    length, scanned = loop.params["length"], scan_parts(loop.params, loop.inputs)[2]
+    return length <= _MOST_LAYERS and any(editor.is_static(x) and x.size >= length * LARGE_MATRIX for x in scanned)
 
 
 def _inline(editor: Rewriter, loop: Operation) -> None:
-    def only_round(*arguments: Any) -> list[Any]:
-        given, initial, inputs = scan_parts(loop.params, arguments)
-        results = call(body(loop.params["jaxpr"]), *given, *initial, *(x[0] for x in inputs))
-        return [*results[: len(initial)], *(lax.expand_dims(y, [0]) for y in results[len(initial) :])]
+    step, order = body(loop.params["jaxpr"]), -1 if loop.params["reverse"] else 1
 
-    editor.replace(loop.outputs, only_round, *loop.inputs)
+    def every_round(*arguments: Any) -> list[Any]:
+        given, carry, inputs = scan_parts(loop.params, arguments)
+        rounds = []
+        for i in range(loop.params["length"])[::order]:
+            results = call(step, *given, *carry, *(lax.index_in_dim(x, i, keepdims=False) for x in inputs))
+            carry = results[: len(carry)]
+            rounds.append([lax.expand_dims(y, [0]) for y in results[len(carry) :]])
+        return [*carry, *(lax.concatenate(ys, 0) for ys in zip(*rounds[::order], strict=True))]
+
+    editor.replace(loop.outputs, every_round, *loop.inputs)
 
 
 def _hoist(editor: Rewriter, loop: Operation) -> None:

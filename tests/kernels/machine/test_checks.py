@@ -38,6 +38,17 @@ def test_a_sound_program_runs_alone_and_for_each_lane():
     np.testing.assert_array_equal(jax.vmap(lambda x: NEGATE.run([RESULT], x)[0])(lanes), -lanes)
 
 
+def test_positions_that_come_from_data_stay_inside_their_row():
+    entries = View(X, 0, (1, 6, 1, 6), (0, 1, 0, 0))
+    out, positions = (row(buffer).broadcast(entries.shape) for buffer in (OUT, X))
+    wild = np.array([2**31 - 1, -(2**31), 6, -1, 3, 1], np.int32)
+    found = run(program(("pick", (out, entries, positions))), wild, RESULT.update(dtype=np.int32))
+    np.testing.assert_array_equal(found, wild[[5, 0, 5, 0, 3, 1]])
+    # A sort that writes over its own keys gives nonsense, but ends, and writes only positions.
+    over_itself = program(("copy", (row(OUT), row(X))), ("order", (out, entries._replace(buffer=OUT))))
+    assert set(run(over_itself, wild, RESULT.update(dtype=np.int32))) <= set(range(6))
+
+
 UNSOUND = {
     "leaves its buffer": [
         program(("copy", (row(OUT), row(X, offset=1)))),
@@ -54,7 +65,7 @@ UNSOUND = {
     "size out of range": [program(("copy", (row(OUT, columns=0), row(X, columns=0))))],
     "opcode is unknown": [program(("floats.frobnicate", (row(OUT), row(X))))],
     "only a loop or a branch": [program(("copy", (row(OUT), row(X)), 1))],
-    "outlasts the program": [program(("when", (SCALAR, SCALAR), 1))],
+    "outlasts the program": [program(("when", (SCALAR, SCALAR), 1)), program(("while", (SCALAR,), 1))],
     "too short": [replace(NEGATE, code=NEGATE.code[:-1])],
 }
 

@@ -1,9 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
-from tests.optimize.closing.checks import check
+from tests.optimize.closing.checks import calls, check
 
 
 def test_while_loops_run_any_number_of_rounds(rng):
@@ -64,3 +65,18 @@ def test_reductions_with_a_function_of_their_own(rng):
 
     x = rng.uniform(size=(2, 2, 7)).astype(np.float32)
     check(work, x, rng.integers(0, 3, x.shape, np.int32), atol=1e-6)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_stack_of_large_layers_gets_the_kernels(rng, reverse):
+    w, b = (rng.normal(0, 0.05, shape).astype(jnp.bfloat16) for shape in ((3, 256, 128), (3, 128)))
+
+    def work(x, w, b):
+        def layer(x, own):
+            y = jnp.tanh(x @ own[0].astype(np.float32) + own[1].astype(np.float32)[None])
+            return jnp.tile(y, 2), y.sum()
+
+        return lax.scan(layer, x, (w, b), reverse=reverse)
+
+    graph = check(work, rng.normal(size=(2, 256)).astype(np.float32), weights={"w": w, "b": b}, atol=2e-5)
+    assert calls(graph).count("product.product") == 3
