@@ -96,9 +96,7 @@ def _head(
     index.add(identity(start)).numbers(start.stream.variant.sizes.values() if start.stream else ())
     for like, timing in ports:
         if like.ndim > 8:
-            raise Error(
-                f"a bundle's inputs and outputs have at most 8 axes, and one is {list(like.shape)}."
-            )
+            raise Error(f"a bundle's inputs and outputs have at most 8 axes, and one is {list(like.shape)}.")
         shape = changed(like.shape, timing.axis, timing.rate) if timing else like.shape
         index.add(dtype_code(like.dtype)).numbers(shape).add(
             *((timing.axis, -timing.offset) if timing else (-1, 0))

@@ -14,6 +14,7 @@ from jaxrt.runtime.compile.memory import IMPOSSIBLE, require_room
 from jaxrt.runtime.compile.packing import Packing, nbytes, with_packed_state
 from jaxrt.runtime.compile.pause import with_pause
 from jaxrt.runtime.compile.weights import Weights
+from jaxrt.runtime.compile.whole import ADDRESSES, as_one_call
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Compiled:
     written: tuple[int, ...]
     """The buffers of the state that it returns anew, before its outputs."""
     donated: tuple[int, ...]
+    by_address: bool
+    """Whether it takes a table of its weights' `addresses` in the place of their buffers."""
     room: int
     """The bytes that a call allocates."""
     input_bytes: int
@@ -52,6 +55,12 @@ def compile_graph(
     graph = optimized.graph
     arrays = weights.derive(graph.weights, optimized.recipes)
     weight_packing = Packing.of(arrays, placement)
+    whole = as_one_call(graph, weight_packing) if target.native and not target.lanes else None
+    if whole:
+        graph, weight_packing = (
+            whole,
+            Packing({ADDRESSES: placement.struct(whole.weights[ADDRESSES])}, placement, 0),
+        )
     names, count = list(packing.buffers), len(weight_packing.buffers)
     written = [name for name in names if name in graph.updates]
     reusable = Liveness(graph).reusable - _written_afresh(graph)
@@ -86,6 +95,7 @@ def compile_graph(
         len(graph.inputs),
         tuple(map(names.index, written)),
         donated,
+        by_address=whole is not None,
         room=_allocated(executable),
         input_bytes=sum(lanes * value.nbytes for value in graph.inputs),
         output_bytes=tuple(lanes * value.nbytes for value in graph.outputs),
@@ -115,8 +125,13 @@ def _allocated(executable: Any) -> int:
 
 def _written_afresh(graph: Graph) -> set[str]:
     """The state that a foreign call writes beside its old value. To reuse that buffer, XLA would copy."""
-    calls = (op for op in graph.operations if op.kind == "ffi_call" and not op.params["input_output_aliases"])
-    written = {value for operation in calls for value in operation.outputs}
+    written = {
+        value
+        for operation in graph.operations
+        if operation.kind == "ffi_call"
+        for index, value in enumerate(operation.outputs)
+        if index not in dict(operation.params["input_output_aliases"]).values()
+    }
     return {name for name, value in graph.updates.items() if value in written}
 
 

@@ -39,18 +39,20 @@ class _Slot:
 class Packing:
     """Which buffer holds each leaf. A large or sharded leaf is a buffer by itself."""
 
-    def __init__(self, leaves: Mapping[str, jax.ShapeDtypeStruct], placement: Placement) -> None:
+    def __init__(
+        self, leaves: Mapping[str, jax.ShapeDtypeStruct], placement: Placement, small: int = SMALL
+    ) -> None:
         self.leaves, self.placement = dict(leaves), placement
         groups: dict[Any, list[_Slot]] = {}
-        small, large = {}, []
+        packable, large = {}, []
         for name, leaf in leaves.items():
             data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
-            if nbytes(data) > SMALL or is_split(leaf.sharding):
+            if nbytes(data) > small or is_split(leaf.sharding):
                 large.append(name)
             else:
-                small[name] = data
+                packable[name] = data
         # Leaves that fill whole cache lines go first, and so stay aligned.
-        for name, data in sorted(small.items(), key=lambda item: nbytes(item[1]) % _LINE > 0):
+        for name, data in sorted(packable.items(), key=lambda item: nbytes(item[1]) % _LINE > 0):
             slots = groups.setdefault(_holder(data.dtype), [])
             start = slots[-1].stop if slots else 0
             slots.append(_Slot(name, start, start + math.prod(data.shape), data.shape, data.dtype))

@@ -13,6 +13,7 @@ from jaxrt.runtime.compile.memory import AMPLE, require_room
 from jaxrt.runtime.compile.packing import Buffers, Packing, nbytes
 from jaxrt.runtime.compile.relay import LOST, Keep, copied, failure, is_used_up
 from jaxrt.runtime.compile.weights import Weights
+from jaxrt.runtime.compile.whole import addresses
 
 T = TypeVar("T")
 
@@ -55,6 +56,8 @@ class Runnable:
         arrays = weights.derive(compiled.weights, compiled.recipes)
         program.first_weights = {}  # They were kept only so as not to be derived twice.
         self._weights = program.weight_packing.pack(arrays)
+        if compiled.by_address:
+            self._weights = (addresses(self._weights, program.weight_packing.placement),)
         self._executable, self._written = compiled.executable, compiled.written
         self._count = len(compiled.written)
         self._placement = program.weight_packing.placement

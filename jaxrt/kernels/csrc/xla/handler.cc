@@ -41,8 +41,12 @@ class Site {
     for (int64_t i = 0; i < all.size; ++i) attributes.push_back(kept(all, i));
     const jaxrt_call raw{nullptr, 0, 0, attributes.data(), all.size, nullptr, nullptr};
     const std::string_view kernel = Call(raw).text("kernel"), instructions = Call(raw).text("instructions");
-    if (kernel == "program") program_.emplace(Reader(Call(raw).array("words")), instructions);
-    else kernel_.emplace(find_kernel(instructions, kernel), std::move(attributes));
+    if (kernel == "program") {
+      program_.emplace(Reader(Call(raw).array("words")), instructions);
+      lent_ = Call(raw).scalar("lent");
+    } else {
+      kernel_.emplace(find_kernel(instructions, kernel), std::move(attributes));
+    }
   }
 
   void run(const XLA_FFI_CallFrame* frame) const {
@@ -57,13 +61,20 @@ class Site {
     XlaTeam team(frame);
     if (kernel_) return kernel_->run(buffers, inputs, count - inputs, &team);
 
+    // The first operand has the addresses of the first spaces, and each other buffer is a space.
     thread_local Vector<char*> spaces;
-    spaces.clear();
-    require(count == static_cast<int64_t>(program_->spaces().size()), "the number of buffers is wrong");
-    for (const Program::Space& space : program_->spaces()) {
-      const Buffer buffer(buffers + spaces.size());
-      require(buffer.size() * item_bytes(buffer.dtype()) == space.bytes, "a buffer has the wrong size");
-      spaces.push_back(static_cast<char*>(buffer.bytes()));
+    spaces.resize(program_->spaces().size());
+    require(inputs > 0 && lent_ >= 0 && lent_ + count - 1 == static_cast<int64_t>(spaces.size()) &&
+                Buffer(buffers).size() >= 2 * lent_,
+            "the number of buffers is wrong");
+    for (int64_t i = 0; i < lent_; ++i) {
+      spaces[i] = reinterpret_cast<char*>(static_cast<const uint64_t*>(buffers[0].data)[i]);
+    }
+    for (int64_t i = 1; i < count; ++i) {
+      const Buffer buffer(buffers + i);
+      require(buffer.size() * item_bytes(buffer.dtype()) == program_->spaces()[lent_ + i - 1].bytes,
+              "a buffer has the wrong size");
+      spaces[lent_ + i - 1] = static_cast<char*>(buffer.bytes());
     }
     program_->run(spaces.data(), buffers + count, &team);
   }
@@ -96,6 +107,7 @@ class Site {
   std::deque<Vector<int64_t>> memory_;
   std::optional<Prepared> kernel_;
   std::optional<Program> program_;
+  int64_t lent_ = 0;
 };
 
 XLA_FFI_TypeId site_type{};
