@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import threading
 from collections import namedtuple
@@ -78,7 +79,7 @@ def test_last_gives_the_newest_frames_up_to_the_capacity(attending, last):
     want, stream = np.asarray(jax.jit(headed)(x)), attending.session()
     for cuts in ([0, 21], [0, 16, 19, 21], [0, 1, 5, 11, 21]):
         stream.reset()
-        for start, stop in zip(cuts, cuts[1:], strict=False):
+        for start, stop in itertools.pairwise(cuts):
             assert_allclose(
                 stream.push(x[:, start:stop], last=last), want[:, max(stop - last, start) : stop], atol=1e-4
             )
