@@ -2,9 +2,12 @@
 
 import importlib
 import os
+import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from jaxrt.errors import CheckpointError, Error, InputError, PulseError
+from jaxrt.errors import explaining_absence as _explaining_absence
 
 if TYPE_CHECKING:
     from jaxrt.formats import open_checkpoint
@@ -58,11 +61,12 @@ _HOMES = ("tensor", "record", "formats", "runtime", "weights")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("experimental", "models", "native"):
-        return importlib.import_module(f"jaxrt.{name}")
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f"jaxrt.{home}"), name):
-            return globals().setdefault(name, getattr(module, name))
+    with _explaining_absence(f"jaxrt.{name}"):
+        if name in ("experimental", "models", "native"):
+            return importlib.import_module(f"jaxrt.{name}")
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"jaxrt.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'jaxrt' has no attribute {name!r}")
 
 
@@ -70,6 +74,17 @@ def __dir__() -> list[str]:
     return [*__all__, "experimental", "models", "native"]
 
 
+def _limit_threads(count: str) -> None:
+    """Applies `JAXRT_THREADS` without importing JAX, which has started no threads until it is imported."""
+    if sys.modules.get("jax"):
+        importlib.import_module("jaxrt.runtime.threads").limit_threads_from_environment()
+    elif count.isdecimal() and int(count):
+        os.environ["PJRT_NPROC"] = str(int(count))
+    else:
+        problem = f"The number of threads is {count!r}. It must be a whole number, 1 or more."
+        warnings.warn(f"JAXRT_THREADS is ignored. {problem}", RuntimeWarning, stacklevel=2)
+
+
 # The bound must be in place before the user's first array, which may come before any use of jaxrt.
 if os.environ.get("JAXRT_THREADS"):
-    importlib.import_module("jaxrt.runtime.threads").limit_threads_from_environment()
+    _limit_threads(os.environ["JAXRT_THREADS"].strip())

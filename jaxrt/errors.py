@@ -8,6 +8,11 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+_DEPENDENCIES = (
+    *("jax", "jaxlib", "ml_dtypes", "filelock", "flax", "orbax", "optax"),
+    *("pydantic", "yaml", "rich", "scipy", "soundfile", "typer"),
+)
+
 
 class Error(Exception):
     """The base of every error that jaxrt raises on purpose."""
@@ -75,6 +80,20 @@ def explaining_flax() -> Iterator[None]:
             f"Flax {version('flax')} does not import with JAX {version('jax')} ({error}). "
             "Flax 0.12.8 goes with JAX 0.10.2, and Flax 0.12.12 with JAX 0.11.2 to 0.12.1. "
             "For the newest such pair, run: pip install --upgrade 'flax<=0.12.12' 'jax<=0.12.1'"
+        ) from error
+
+
+@contextlib.contextmanager
+def explaining_absence(purpose: str) -> Iterator[None]:
+    """Says what to install, if the block imports a dependency that `pip install --no-deps` left out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in _DEPENDENCIES:
+            raise
+        raise Error(
+            f"{purpose} needs JAX and jaxrt's other dependencies, and `{package}` is not installed. "
+            "Install jaxrt again without --no-deps. `jaxrt.native`, which runs bundles, needs NumPy alone."
         ) from error
 
 

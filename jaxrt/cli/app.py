@@ -6,10 +6,9 @@ import gc
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-import typer
-
-from jaxrt.errors import Error, explaining_flax, printable
+from jaxrt.errors import Error, explaining_absence, explaining_flax, printable
 
 # Each is a function of that name in the module of that name.
 COMMANDS: tuple[str, ...] = (
@@ -18,6 +17,8 @@ COMMANDS: tuple[str, ...] = (
     "stream",
     "generate",
     "export",
+    "bundle",
+    "sdk",
     "describe",
     "profile",
     "compare",
@@ -25,6 +26,7 @@ COMMANDS: tuple[str, ...] = (
     "inspect",
     "convert",
 )
+_COMPILE_NOTHING = frozenset({"sdk", "inspect"})
 
 
 @contextlib.contextmanager
@@ -39,7 +41,9 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _app(names: Sequence[str]) -> typer.Typer:
+def _app(names: Sequence[str]) -> Any:
+    import typer
+
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="Run stateful JAX models.")(lambda: None)
     for name in names:
@@ -50,14 +54,15 @@ def _app(names: Sequence[str]) -> typer.Typer:
 @_collecting_seldom()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command line, and always ends with `SystemExit`."""
-    from jaxrt.runtime.cache.folder import cache_compilations_unless_off
-
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # A command imports only what it needs; the help page needs them all.
     names = [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS
     try:
-        cache_compilations_unless_off()
-        with explaining_flax():
+        with explaining_absence("this command"), explaining_flax():
+            if not _COMPILE_NOTHING.issuperset(names):
+                from jaxrt.runtime.cache.folder import cache_compilations_unless_off
+
+                cache_compilations_unless_off()
             _app(names)(arguments, prog_name="jaxrt")
     except (Error, OSError, MemoryError) as error:
         # Messages quote names from files, which must not reach the terminal as control codes.

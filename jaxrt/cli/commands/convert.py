@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from jaxrt.cli.io.bundles import refuse_bundle
 from jaxrt.cli.io.terminal import readable_size
 from jaxrt.errors import CheckpointError, Error, printable
 from jaxrt.formats import Checkpoint, format_for, open_checkpoint, write_checkpoint
@@ -59,6 +60,7 @@ def convert(
     ] = None,
 ) -> None:
     """Write a checkpoint in another format or type. Tensors keep their layout."""
+    refuse_bundle(source, "a checkpoint")
     format = format_for(target)
     if dtype is Dtype.Q8_0 and format != "gguf":
         raise Error(f"only GGUF holds Q8_0, and {target} would be {format}. Give the target a .gguf suffix.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from jaxrt.cli.io.bundles import refuse_bundle
 from jaxrt.cli.io.texts import read_prompts, read_text
 from jaxrt.errors import InputError
 
@@ -46,6 +47,7 @@ def generate(
     resume: Annotated[Path | None, Option(help="Go on with the conversation in this folder.")] = None,
 ) -> None:
     """Stream text from a language model."""
+    refuse_bundle(model, "a hub id, a model folder or a GGUF file")
     from jaxrt.models import Generator, Sampling
 
     # Everything that can be checked is checked before the model is loaded.

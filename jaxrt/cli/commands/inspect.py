@@ -1,16 +1,22 @@
-"""`jaxrt inspect`: what a checkpoint holds."""
+"""`jaxrt inspect`: what a checkpoint or a bundle holds."""
+
+from __future__ import annotations
 
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jaxrt.cli.io.bundle_report import bundle_lines, bundle_summary
+from jaxrt.cli.io.bundles import is_bundle
 from jaxrt.cli.io.terminal import readable_size
 from jaxrt.errors import printable
-from jaxrt.formats import Checkpoint, open_checkpoint
-from jaxrt.tensor import RawTensor
+
+if TYPE_CHECKING:
+    from jaxrt.formats import Checkpoint
+    from jaxrt.tensor import RawTensor
 
 _VALUE_WIDTH = 100
 _NAME_WIDTH = 60
@@ -21,7 +27,14 @@ def inspect(
     source: Annotated[str, typer.Argument(help="A file, a folder or hf://owner/name.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the metadata in full.")] = False,
 ) -> None:
-    """Show a checkpoint's tensors and metadata, without reading tensor data."""
+    """Show a checkpoint's tensors and metadata, without reading tensor data. Show and verify a bundle."""
+    if is_bundle(source):
+        summary = bundle_summary(source)
+        lines = [*map(printable, bundle_lines(summary)), *_section("metadata", summary["metadata"])]
+        print(json.dumps(_strict(summary), indent=2) if as_json else "\n".join(lines))
+        return
+    from jaxrt.formats import open_checkpoint  # It imports JAX, which a bundle does without.
+
     with open_checkpoint(source) as checkpoint:
         if as_json:
             print(json.dumps(_strict(_summary(checkpoint)), indent=2))
@@ -70,14 +83,18 @@ def _report(checkpoint: Checkpoint) -> Iterator[str]:
     for (label, raw), cell in zip(rows, cells, strict=True):
         yield f"{label:{names}}  {cell:{types}}  {readable_size(raw.nbytes):>8}" if raw else label
     for section in ("scalars", "metadata"):
-        if totals[section]:
-            yield f"\n{section}"
-            yield from (f"  {printable(key)}: {_short(value)}" for key, value in totals[section].items())
+        yield from _section(section, totals[section])
     others = [name for name in checkpoint.skipped if name not in checkpoint.unread]
     for title, keys in (("skipped", others), ("unread: these hold tensors, or may", totals["unread"])):
         if keys:
             yield f"\n{title}"
             yield from (printable(f"  {key}: {checkpoint.skipped[key]}") for key in keys)
+
+
+def _section(title: str, values: Mapping[str, Any]) -> Iterator[str]:
+    if values:
+        yield f"\n{title}"
+        yield from (f"  {printable(key)}: {_short(value)}" for key, value in values.items())
 
 
 def _nested(tensors: Mapping[str, RawTensor]) -> dict[Any, Any]:

@@ -1,22 +1,26 @@
 """`jaxrt run`: turns of a plan, on arrays or text."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
 
+from jaxrt.cli.io.bundles import is_bundle, is_state
 from jaxrt.cli.io.outputs import Named, check_target, joined, named, summary, write_arrays
 from jaxrt.cli.io.texts import read_prompts
+from jaxrt.cli.plans.bundled import Bundled, check_state_target, write_state
 from jaxrt.cli.plans.inputs import read_inputs, sample_inputs, text_inputs
-from jaxrt.cli.plans.options import Device, SampleRate, SizeFlags, Source, parse_sizes
+from jaxrt.cli.plans.options import Device, Runnable, SampleRate, SizeFlags, parse_sizes
 from jaxrt.cli.plans.subject import arguments_for, open_subject
 from jaxrt.errors import InputError
-from jaxrt.runtime import PulsedPlan
+from jaxrt.pulse.pulsed import Timing
+from jaxrt.runtime import Plan, PulsedPlan
 
 
 def run(
-    source: Source,
+    source: Runnable,
     files: Annotated[
         list[Path] | None,
         Argument(help="A .npy file for each input, one .npz or audio file, or a .txt file of turns."),
@@ -31,8 +35,10 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the outputs as .npy or .npz.")
     ] = None,
-    save_state: Annotated[str | None, Option(help="Save the session in this folder afterwards.")] = None,
-    resume: Annotated[str | None, Option(help="Start from the session in this folder.")] = None,
+    save_state: Annotated[
+        str | None, Option(help="Save the session in this folder; a bundle's, in a file.")
+    ] = None,
+    resume: Annotated[str | None, Option(help="Start from the session in this folder or file.")] = None,
     tokenizer: Annotated[str | None, Option(help="A hub id, a folder or `bytes`, for text.")] = None,
     sample_rate: SampleRate = None,
     device: Device = None,
@@ -45,29 +51,48 @@ def run(
         text, files = read_prompts(files[0]), []
     if (rows and not files) or (size and not sample):
         raise InputError("--rows goes with files of arrays, and --size with --sample.")
-    sizes, subject = parse_sizes(size), open_subject(source, device)
-    plan = subject.pulsed() if pulse else subject.plan
+    sizes = parse_sizes(size)
+    subject = Bundled(source, device, pulse) if is_bundle(source) else open_subject(source, device)
+    plan = subject if isinstance(subject, Bundled) else subject.pulsed() if pulse else subject.plan
+    if save_state and isinstance(plan, Bundled):
+        check_state_target(save_state)
     if text:
         turns = text_inputs(subject, text, tokenizer)
     else:
         arrays = sample_inputs(plan, sizes) if sample else read_inputs(subject, files or [], sample_rate)
         turns = _rows(arrays) if rows else [arrays]
 
-    session: Any = plan.restore(resume) if resume else plan.session()
-    call, results = session.push if isinstance(plan, PulsedPlan) else session.run, []
+    session, timings, results = _session(plan, resume), _timings(plan), []
+    call, turn = session.run if timings is None else session.push, getattr(session, "turns", 0)
     for inputs in turns:
-        outputs = call(*arguments_for(plan, inputs))
-        results.append(_shown(f"turn {session.turns}", outputs))
-    if isinstance(plan, PulsedPlan) and not save_state:
+        outputs = call(
+            *(plan.arguments(inputs) if isinstance(plan, Bundled) else arguments_for(plan, inputs))
+        )
+        results.append(_shown(f"turn {(turn := getattr(session, 'turns', turn + 1))}", outputs))
+    if timings is not None and not save_state:
         results.append(_shown("flush", session.flush()))
     # The state is saved last, so a command that failed can be run again as it was.
     if output:
-        write_arrays(
-            output, joined(plan, results) if isinstance(plan, PulsedPlan) else _gathered(results, rows)
-        )
+        write_arrays(output, _gathered(results, rows) if timings is None else joined(timings, results))
     if save_state:
-        session.freeze().save(save_state)
-        print(f"saved the state after turn {session.turns} in {save_state}")
+        if isinstance(plan, Bundled):
+            write_state(save_state, session)
+        else:
+            session.freeze().save(save_state)
+        print(f"saved the state after turn {turn} in {save_state}")
+
+
+def _session(plan: Plan | Bundled, resume: str | None) -> Any:
+    if isinstance(plan, Bundled):
+        return plan.session(resume or None)
+    if resume and is_state(resume):
+        return plan.from_bytes(Path(resume).read_bytes())
+    return plan.restore(resume) if resume else plan.session()
+
+
+def _timings(plan: Plan | Bundled) -> Sequence[Timing | None] | None:
+    """Those of a stream's outputs, or `None` if it takes turns."""
+    return plan.schedule.outputs if isinstance(plan, PulsedPlan | Bundled) and plan.schedule.pulse else None
 
 
 def _rows(arrays: list[Any]) -> list[Any]:

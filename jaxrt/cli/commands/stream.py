@@ -7,17 +7,19 @@ import numpy as np
 from typer import Argument, Option
 
 from jaxrt.cli.io.audio import WRITTEN, write_audio
+from jaxrt.cli.io.bundles import is_bundle
 from jaxrt.cli.io.outputs import Named, check_target, write_arrays
-from jaxrt.cli.plans.chunks import rehearse, stream_in_chunks
+from jaxrt.cli.plans.bundled import Bundled, Timings
+from jaxrt.cli.plans.chunks import rehearse, stream_bundle, stream_in_chunks
 from jaxrt.cli.plans.inputs import audio_rate, read_inputs
-from jaxrt.cli.plans.options import Device, SampleRate, Source
-from jaxrt.cli.plans.subject import open_subject, sizes_of
+from jaxrt.cli.plans.options import Device, Runnable, SampleRate
+from jaxrt.cli.plans.subject import open_subject
 from jaxrt.errors import InputError
 from jaxrt.pulse.pulsed import Schedule
 
 
 def stream(
-    source: Source,
+    source: Runnable,
     file: Annotated[Path, Argument(metavar="IN", help="An audio file, or arrays as .npy or .npz.")],
     output: Annotated[Path, Argument(metavar="OUT", help="A .wav, .flac, .npy or .npz file.")],
     chunk: Annotated[int | None, Option(min=1, help="Frames in each push. Default: one pulse.")] = None,
@@ -26,15 +28,20 @@ def stream(
 ) -> None:
     """Stream a file through a model, and report the delay, the time of a push and the real-time factor."""
     check_target(output, *WRITTEN, ".npy", ".npz")
-    subject, to_audio = open_subject(source, device), output.suffix.lower() in WRITTEN
+    subject = Bundled(source, device, must_stream=True) if is_bundle(source) else open_subject(source, device)
+    to_audio = output.suffix.lower() in WRITTEN
     rate = audio_rate(subject, sample_rate) if to_audio else sample_rate or subject.sample_rate
-    arrays, pulsed = read_inputs(subject, [file], rate), subject.pulsed()
-    schedule, length = pulsed.schedule, sizes_of(pulsed, arrays)[pulsed.symbol]
+    arrays = read_inputs(subject, [file], rate)
+    pulsed = subject if isinstance(subject, Bundled) else subject.pulsed()
+    schedule, length = pulsed.schedule, pulsed.signature.solve(tuple(x.shape for x in arrays))[pulsed.symbol]
     if not length:
         raise InputError(f"{file} has no frames.")
     chunk = chunk or schedule.pulse
-    rehearse(pulsed, arrays, chunk)
-    streamed = stream_in_chunks(pulsed, arrays, [chunk])
+    if isinstance(pulsed, Bundled):
+        streamed = stream_bundle(pulsed, arrays, chunk, length)
+    else:
+        rehearse(pulsed, arrays, chunk)
+        streamed = stream_in_chunks(pulsed, arrays, [chunk])
 
     frames = next(timing.rate for timing in schedule.inputs if timing)  # of the input, in one pulse
     pulses_a_second = rate / frames if rate else None
@@ -64,7 +71,7 @@ def stream(
         print("for the real-time factor, pass --sample-rate with the input's frames a second")
 
 
-def _write_samples(path: Path, outputs: Named, schedule: Schedule, pulses_a_second: float) -> None:
+def _write_samples(path: Path, outputs: Named, schedule: Schedule | Timings, pulses_a_second: float) -> None:
     if len(outputs) == 1 and (timing := schedule.outputs[0]):
         samples = np.moveaxis(next(iter(outputs.values())), timing.axis, 0)
         channels = int(np.prod(samples.shape[1:]))

@@ -11,8 +11,8 @@ from jaxrt.errors import InputError
 from jaxrt.formats.io.atomic import replacing_file
 from jaxrt.formats.io.limits import blame
 from jaxrt.formats.io.paths import local
+from jaxrt.pulse.pulsed import Timing
 from jaxrt.record import path_name
-from jaxrt.runtime import PulsedPlan
 from jaxrt.runtime.placement import to_host
 
 Named = dict[str, Any]
@@ -26,11 +26,11 @@ def named(outputs: Any) -> Named:
     return {path_name(path): to_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def joined(pulsed: PulsedPlan, pieces: Sequence[Named]) -> Named:
+def joined(timings: Sequence[Timing | None], pieces: Sequence[Named]) -> Named:
     """What a stream gave, as whole sequences. An output without a time axis is its last value."""
     return {
         name: np.concatenate([piece[name] for piece in pieces], timing.axis) if timing else pieces[-1][name]
-        for name, timing in zip(pieces[0], pulsed.schedule.outputs, strict=True)
+        for name, timing in zip(pieces[0], timings, strict=True)
     }
 
 

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrt.cli.io.outputs import Named, joined, named
+from jaxrt.cli.plans.bundled import Bundled, Timings
 from jaxrt.cli.plans.subject import arguments_for, sizes_of
+from jaxrt.pulse.pulsed import Schedule
 from jaxrt.runtime import PulsedPlan
 from jaxrt.runtime.placement import to_host
 from jaxrt.runtime.streaming.job import crop
@@ -27,7 +29,8 @@ class Streamed(NamedTuple):
 def stream_in_chunks(pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence[int]) -> Streamed:
     """Pushes chunks of these lengths, over and over, and then flushes."""
     stream, pieces, seconds, timed = pulsed.session(), [], [], 0
-    for frames, arguments in _pushes(pulsed, arrays, chunks, sizes_of(pulsed, arrays)[pulsed.symbol]):
+    for frames, part in _pushes(pulsed.schedule, arrays, chunks, sizes_of(pulsed, arrays)[pulsed.symbol]):
+        arguments = arguments_for(pulsed, part)
         compilations, start = pulsed.compilations, time.perf_counter()
         outputs = jax.tree.map(to_host, stream.push(*arguments))
         elapsed = time.perf_counter() - start
@@ -35,7 +38,18 @@ def stream_in_chunks(pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence
             seconds.append(elapsed)
             timed += frames
         pieces.append(named(outputs))
-    return Streamed(joined(pulsed, [*pieces, named(stream.flush())]), seconds, timed)
+    return Streamed(joined(pulsed.schedule.outputs, [*pieces, named(stream.flush())]), seconds, timed)
+
+
+def stream_bundle(bundled: Bundled, arrays: Sequence[Any], chunk: int, length: int) -> Streamed:
+    """Pushes `length` of the time symbol in equal chunks, and then flushes."""
+    stream, pieces, seconds = bundled.session(), [], []
+    for _, part in _pushes(bundled.schedule, arrays, [chunk], length):
+        arguments, start = bundled.arguments(part), time.perf_counter()
+        outputs = stream.push(*arguments)
+        seconds.append(time.perf_counter() - start)
+        pieces.append(named(outputs))
+    return Streamed(joined(bundled.schedule.outputs, [*pieces, named(stream.flush())]), seconds, length)
 
 
 def rehearse(pulsed: PulsedPlan, arrays: Sequence[Any], chunk: int) -> None:
@@ -46,15 +60,15 @@ def rehearse(pulsed: PulsedPlan, arrays: Sequence[Any], chunk: int) -> None:
     period = math.lcm(chunk, schedule.pulse)
     least = max(delay, 0) * schedule.pulse + period
     with pulsed.session() as stream:
-        for _, arguments in _pushes(pulsed, arrays, [chunk], min(length, least + (length - least) % period)):
-            jax.block_until_ready(stream.push(*arguments))
+        for _, part in _pushes(schedule, arrays, [chunk], min(length, least + (length - least) % period)):
+            jax.block_until_ready(stream.push(*arguments_for(pulsed, part)))
 
 
 def _pushes(
-    pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence[int], length: int
+    schedule: Schedule | Timings, arrays: Sequence[Any], chunks: Sequence[int], length: int
 ) -> Iterator[tuple[int, Any]]:
-    """The length and the arguments of each push, for the first `length` frames."""
-    schedule, at = pulsed.schedule, 0
+    """The length and the flat inputs of each push, for the first `length` frames."""
+    at = 0
     for chunk in itertools.cycle(chunks):
         end = min(at + chunk, length)
         # An input without a time axis comes once, and is then `None`.
@@ -63,6 +77,6 @@ def _pushes(
             crop(x, t.axis, at * t.rate // schedule.pulse, end * t.rate // schedule.pulse) if t else x
             for x, t in zip(given, schedule.inputs, strict=True)
         ]
-        yield end - at, arguments_for(pulsed, part)
+        yield end - at, part
         if (at := end) == length:
             return

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.cli.io.audio import is_audio, read_audio
+from jaxrt.cli.plans.bundled import Bundled
 from jaxrt.cli.plans.subject import Subject, sizes_for
 from jaxrt.errors import InputError
 from jaxrt.formats import open_checkpoint
@@ -29,7 +30,9 @@ def picked(arrays: Mapping[str, Any], names: Sequence[str]) -> list[Any] | None:
     return list(arrays.values()) if len(arrays) == len(names) == 1 else None
 
 
-def read_inputs(subject: Subject, files: Sequence[Path], sample_rate: int | None = None) -> list[Any]:
+def read_inputs(
+    subject: Subject | Bundled, files: Sequence[Path], sample_rate: int | None = None
+) -> list[Any]:
     """One array for each input: from a file each, or all from one file."""
     names = subject.names
     if len(files) == 1 and is_audio(files[0]):
@@ -44,13 +47,13 @@ def read_inputs(subject: Subject, files: Sequence[Path], sample_rate: int | None
         for file, arrays in zip(files, contents, strict=True)
     )
     raise InputError(
-        f"the plan takes the inputs {list(names)}, {subject.plan.signature}, but "
+        f"the plan takes the inputs {list(names)}, {subject.signature}, but "
         f"{' and '.join(held) or 'no file was given'}. "
         "Give one .npy file for each, or one .npz file with those names."
     )
 
 
-def audio_rate(subject: Subject, given: int | None) -> int:
+def audio_rate(subject: Subject | Bundled, given: int | None) -> int:
     if not (rate := given or subject.sample_rate):
         raise InputError(
             "audio needs the model's rate. Pass --sample-rate, or set `sample_rate:` under `stream:`."
@@ -58,13 +61,11 @@ def audio_rate(subject: Subject, given: int | None) -> int:
     return rate
 
 
-def text_inputs(subject: Subject, texts: Sequence[str], tokenizer: str | None) -> list[list[Any]]:
+def text_inputs(subject: Subject | Bundled, texts: Sequence[str], tokenizer: str | None) -> list[list[Any]]:
     """For each text, its token ids `[1, T]`, and a mask of ones if the plan has a second input."""
-    specs, tokenizer = subject.plan.signature.specs, tokenizer or subject.tokenizer
+    specs, tokenizer = subject.signature.specs, tokenizer or subject.tokenizer
     if len(specs) not in (1, 2) or len(specs[0].dims) != 2 or not jnp.issubdtype(specs[0].dtype, np.integer):
-        raise InputError(
-            f"text gives token ids [1,T] and a mask, but the plan takes {subject.plan.signature}."
-        )
+        raise InputError(f"text gives token ids [1,T] and a mask, but the plan takes {subject.signature}.")
     if tokenizer is None:
         raise InputError("text needs a tokenizer. Pass --tokenizer, or set `tokenizer:` in the config.")
     if tokenizer == "bytes":
@@ -80,22 +81,23 @@ def text_inputs(subject: Subject, texts: Sequence[str], tokenizer: str | None) -
     ]
 
 
-def sample_inputs(plan: Plan, given: Mapping[str, int]) -> list[Any]:
+def sample_inputs(plan: Plan | Bundled, given: Mapping[str, int]) -> list[Any]:
     """Seeded inputs. Floats are normal. Other types are 0 or 1 in the first input, and 1 in the rest.
 
     Those are valid as token ids and as masks, whatever the vocabulary.
     """
     rng, arrays = np.random.default_rng(0), []
-    for index, x in enumerate(plan.signature.at(sizes_for(plan, given))):
+    sizes = plan.sizes(given) if isinstance(plan, Bundled) else sizes_for(plan, given)
+    for index, x in enumerate(plan.signature.at(sizes)):
         is_float = jnp.issubdtype(x.dtype, np.inexact)
         values = rng.standard_normal(x.shape) if is_float else rng.integers(min(index, 1), 2, x.shape)
         arrays.append(np.asarray(values).astype(x.dtype))
     return arrays
 
 
-def _audio_input(subject: Subject, file: Path, rate: int) -> Any:
+def _audio_input(subject: Subject | Bundled, file: Path, rate: int) -> Any:
     """Samples on the axis of time. The other axes have size 1, but for at most one of two channels."""
-    signature = subject.plan.signature
+    signature = subject.signature
     dims = signature.specs[0].dims if len(signature.specs) == 1 else ()
     timed = [axis for axis, dim in enumerate(dims) if subject.symbol in dim.symbols]
     others = [dim.at(dict.fromkeys(dim.symbols, 1)) for axis, dim in enumerate(dims) if axis not in timed]

@@ -9,6 +9,9 @@ from typer import Argument, Option
 from jaxrt.errors import InputError
 
 Source = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config, a run folder or an exported plan.")]
+Runnable = Annotated[
+    Path, Argument(metavar="CONFIG", help="A YAML config, a run folder, an exported plan or a bundle.")
+]
 Unexported = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, gpu, tpu or gpu:1, in place of the config's.")]
 SizeFlags = Annotated[

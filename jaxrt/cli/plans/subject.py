@@ -9,12 +9,14 @@ import jax
 
 from jaxrt.cli.build import RUN_CONFIG, build_function
 from jaxrt.cli.config import Config, ModelSection, StreamSection, read_config
+from jaxrt.cli.io.bundles import refuse_bundle
 from jaxrt.cli.io.terminal import note
 from jaxrt.errors import InputError
 from jaxrt.formats.saved.artifact import is_artifact
 from jaxrt.runtime import Plan, PulsedPlan
+from jaxrt.tensor import Signature
 
-_METADATA_KEY = "jaxrt.cli"
+METADATA_KEY = "jaxrt.cli"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +31,18 @@ class Subject:
     sample_rate: int | None = None
 
     @property
+    def signature(self) -> Signature:
+        return self.plan.signature
+
+    @property
     def is_exported(self) -> bool:
         """Such a plan is one opaque operation, so neither a description nor a walk can look inside."""
         return self.config is None
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What an export must keep, to take the same files as its config."""
-        return {_METADATA_KEY: {key: getattr(self, key) for key in ("names", "tokenizer", "sample_rate")}}
+        """What an export or a bundle must keep, to take the same files as its config."""
+        return {METADATA_KEY: {key: getattr(self, key) for key in ("names", "tokenizer", "sample_rate")}}
 
     @property
     def symbol(self) -> str:
@@ -63,10 +69,11 @@ class Subject:
 
 def open_subject(source: Path, device: str | None = None, *, trained: bool = True) -> Subject:
     """With `trained=False`, a config whose run has not begun gives its initial weights, and no error."""
+    refuse_bundle(source, "the config that it was made from")
     if is_artifact(source):
         plan = Plan.load(source, device=device)
         numbered = {"names": [f"arr_{index}" for index in range(len(plan.signature.specs))]}
-        return Subject(plan, None, **plan.metadata.get(_METADATA_KEY, numbered))
+        return Subject(plan, None, **plan.metadata.get(METADATA_KEY, numbered))
     if source.is_dir() and not (source / RUN_CONFIG).exists():
         raise InputError(f"{source} has neither a run's {RUN_CONFIG} nor an exported plan's plan.json.")
     config = read_config(source / RUN_CONFIG if source.is_dir() else source)
