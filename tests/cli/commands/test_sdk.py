@@ -21,7 +21,8 @@ SAMPLES = noise(37, 2) / 8
 def test_an_sdk_has_every_header_that_its_sources_include(cli, tmp_path):
     output_of(cli("sdk", tmp_path))
     assert (tmp_path / "CMakeLists.txt").exists() and not (tmp_path / "xla").exists()
-    assert (sources := [*tmp_path.rglob("*.cc"), *tmp_path.rglob("*.h")])
+    sources = [*tmp_path.rglob("*.cc"), *tmp_path.rglob("*.h")]
+    assert sources
     for source in sources:
         for name in re.findall(r'#include "(.+)"', source.read_text("utf-8")):
             assert any((root / name).exists() for root in (tmp_path, tmp_path / "include", source.parent))
@@ -65,6 +66,15 @@ def denoise(tmp_path_factory):
         return subprocess.run(command, capture_output=True, text=True)
 
     return run
+
+
+def test_the_c_program_of_the_manual_prints_what_it_says(cli, tmp_path, denoise):
+    page = (Path(__file__).parents[3] / "docs" / "bundles.md").read_text("utf-8")
+    (tmp_path / "prog.c").write_text(re.findall(r"```c\n(.*?)```", page, re.S)[0])
+    jaxrt.Plan(subjects.smoother(), "f32[1,T,4]").pulse("T", 1).bundle(tmp_path / "stream.jaxrt")
+    output_of(cli("sdk", tmp_path / "sdk"))
+    subprocess.run(re.findall(r"^cc prog.*", page, re.M)[0].split(), cwd=tmp_path, check=True)
+    assert f"./prog   # {subprocess.check_output('./prog', cwd=tmp_path, text=True)}```" in page
 
 
 def check_smoothed(done, folder, samples, tolerance):
