@@ -1,11 +1,12 @@
 """The three phases, and the order of their passes."""
 
+import contextlib
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from jaxrt.graph import Graph, prune
 from jaxrt.graph.kinds import uses_references
-from jaxrt.optimize.closing import closure, constants, expansion, windows
+from jaxrt.optimize.closing import closure, constants, costs, expansion, windows
 from jaxrt.optimize.contract import Optimized, Target
 from jaxrt.optimize.machine.fusion import fuse, is_small
 from jaxrt.optimize.rewriter import Pass, Rewriter
@@ -35,10 +36,9 @@ KERNELS = (
     updates.native_updates,
 )
 FALLBACKS = (batch_norm.fold_batch_norm, prefixes.attend_to_prefixes)
-STORAGE = (precision.lower_precision, folding.fold_weights, tables.table_rows)
-LOWERINGS = (*STORAGE, fuse)
+LOWERINGS = (precision.lower_precision, folding.fold_weights, tables.table_rows)
+FUSIONS = (fuse,)
 CLOSINGS = (
-    *STORAGE,
     constants.fold_constants,
     expansion.expand,
     constants.share_constants,
@@ -46,7 +46,7 @@ CLOSINGS = (
     windows.native_windows,
     closure.close,
 )
-"""What takes the place of `LOWERINGS` for a closed target."""
+"""What takes the place of `FUSIONS` where nothing is left to XLA."""
 
 
 def optimize(
@@ -71,4 +71,10 @@ def optimize(
         return run([precision.lower_precision], written)
     rewritten = run(REWRITES, written)
     selected = run(FALLBACKS if is_small(rewritten.graph, target) else (*KERNELS, *FALLBACKS), rewritten)
-    return run(CLOSINGS if target.closed else LOWERINGS, selected)
+    lowered = run(LOWERINGS, selected)
+    if target.closed:
+        return run(CLOSINGS, lowered)
+    if costs.closes_for_free(Rewriter(lowered, weights, target, held)):
+        with contextlib.suppress(closure.LackingError):
+            return run(CLOSINGS, lowered)
+    return run(FUSIONS, lowered)

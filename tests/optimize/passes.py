@@ -24,7 +24,8 @@ def normal(seed, *shapes, scale=1.0):
     return [(rng.normal(size=shape) * scale).astype(np.float32) for shape in shapes]
 
 
-PHASES = {name: getattr(pipeline, name) for name in ("REWRITES", "KERNELS", "FALLBACKS", "LOWERINGS")}
+_PHASES = ("REWRITES", "KERNELS", "FALLBACKS", "LOWERINGS", "FUSIONS")
+PHASES = {name: getattr(pipeline, name) for name in _PHASES}
 PASSES = [step for passes in PHASES.values() for step in passes]
 
 

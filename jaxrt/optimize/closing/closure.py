@@ -18,6 +18,10 @@ from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_WORDS, RULES, obstacl
 from jaxrt.optimize.rewriter import Rewriter
 
 
+class LackingError(Error):
+    """The engine lacks an operation."""
+
+
 def is_free(operation: Operation) -> bool:
     """Whether an operation leaves the bytes of its operand as they are."""
     if operation.kind == "bitcast_convert_type":
@@ -69,7 +73,9 @@ def close(editor: Rewriter) -> None:
         made = (value for operation in members for value in operation.outputs)
         wanted = [x for x in made if matcher.is_result(x) or not inside.issuperset(matcher.readers(x))]
         steps = (step for op in members for step in (*(view for x in op.inputs for view in views(x)), op))
-        operations += compile_region(editor, region.words, list(dict.fromkeys(steps)), wanted, packable)
+        operations += compile_region(
+            editor, region.words, list(dict.fromkeys(steps)), wanted, packable, closed=True
+        )
     # Each free operation goes just before its first reader.
     producers = {x: operation for operation in operations for x in operation.outputs} | free
     editor.graph = replace(graph, operations=in_order([*operations, *free.values()], producers))
@@ -83,7 +89,7 @@ def _packable(graph: Graph) -> dict[Value, str]:
     }
 
 
-def refusal(operation: Operation, outer: Operation) -> Error:
+def refusal(operation: Operation, outer: Operation) -> LackingError:
     """The error for an operation that the engine lacks. It is `outer`, or lies in that one's bodies."""
     values = (*operation.inputs, *operation.outputs)
     place = source(operation) or source(outer)
@@ -96,7 +102,7 @@ def refusal(operation: Operation, outer: Operation) -> Error:
         lacks, way = f"the engine takes arrays of under {MOST_WORDS:,} elements", "Use smaller sizes"
     elif operation.kind in RULES or operation.kind.startswith("random_"):
         lacks += f" in this form, for {', '.join(map(repr, dict.fromkeys(values)))}"
-    return Error(
+    return LackingError(
         f"cannot bundle `{operation.kind}`{place and f' at {place}'}: {lacks}. "
         f"{way}. A live plan can run it, with JAX."
     )

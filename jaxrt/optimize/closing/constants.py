@@ -20,7 +20,11 @@ def fold_constants(editor: Rewriter) -> None:
     handed = {editor.before(x, is_reshape) for operation in calls for x in operation.inputs}
     for operation in editor.graph.operations:
         for x in operation.outputs:
-            if editor.is_static(x) and 0 < x.nbytes <= _MOST_FOLDED and (x in handed or _is_slow(editor, operation)):
+            if (
+                editor.is_static(x)
+                and 0 < x.nbytes <= _MOST_FOLDED
+                and (x in handed or _is_slow(editor, operation))
+            ):
                 editor.alias(x, editor.derive("folded", _itself, x, like=x))
 
 

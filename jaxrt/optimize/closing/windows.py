@@ -17,7 +17,7 @@ from jaxrt.optimize.machine.fusion import MOST_WIDENED
 from jaxrt.optimize.machine.indexing import MOST_LOOKUPS, is_plain_scatter
 from jaxrt.optimize.rewriter import Rewriter
 
-_LOOKUPS = ("gather", "dynamic_slice", "slice")
+LOOKUPS = ("gather", "dynamic_slice", "slice")
 _MOST_REWRITTEN = 1 << 14
 """Bytes. State of up to this size shares a buffer, which a turn writes anew in any case."""
 _COMBINERS: dict[str, Callable[..., Any]] = {
@@ -28,7 +28,7 @@ _COMBINERS: dict[str, Callable[..., Any]] = {
 
 def look_up_first(editor: Rewriter) -> None:
     """Moves a lookup before the work on each element of its table, such as a cast or a scale."""
-    for lookup in editor.find(*_LOOKUPS):
+    for lookup in editor.find(*LOOKUPS):
         table, *indices = lookup.inputs
         if table.size > max(MOST_WIDENED, 2 * lookup.outputs[0].size) and _maker(editor, table):
             sources = _sources(editor, table)
@@ -66,8 +66,8 @@ def _from_sources(editor: Rewriter, lookup: Operation, sources: Sequence[Value],
 
 def native_windows(editor: Rewriter) -> None:
     """The machine would copy a whole array to update it, and widen a narrow one to read from it."""
-    for operation in editor.find(*_LOOKUPS, "dynamic_update_slice", *SCATTERS):
-        is_taken = _is_read if operation.kind in _LOOKUPS else _is_written
+    for operation in editor.find(*LOOKUPS, "dynamic_update_slice", *SCATTERS):
+        is_taken = _is_read if operation.kind in LOOKUPS else is_written
         if is_taken(editor, operation):
             editor.replace(operation.outputs, partial(_RULES[operation.kind], operation), *operation.inputs)
 
@@ -83,7 +83,8 @@ def _is_read(editor: Rewriter, lookup: Operation) -> bool:
     return is_narrow and set(lookup.params.get("strides") or ()) <= {1}
 
 
-def _is_written(editor: Rewriter, update: Operation) -> bool:
+def is_written(editor: Rewriter, update: Operation) -> bool:
+    """Whether an update or a scatter is done in place."""
     if update.inputs[0].nbytes <= _MOST_REWRITTEN:
         return False
     if update.kind == "dynamic_update_slice":

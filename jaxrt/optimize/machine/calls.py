@@ -27,11 +27,15 @@ def compile_region(
     region: Sequence[Operation],
     wanted: Sequence[Value],
     packable: Mapping[Value, str],
+    closed: bool = False,
 ) -> list[Operation]:
-    """What stands for a region. Others read the `wanted` results. `packable` names the weights to pack."""
+    """What stands for a region. Others read the `wanted` results. `packable` names the weights to pack.
+
+    If it is `closed`, the region may have any size and dtype, and kernels do the casts around its call.
+    """
     # The kernel counts lanes by its first output.
     wanted = sorted(wanted, key=lambda value: not value.size)
-    closed, given = editor.target.closed, _given(region)
+    given = _given(region)
     emitter = Emitter(words, _MOST_UNROLLED) if closed else Emitter(words)
     crossing = {x: fresh(x.shape) for x in given if x not in packable}
     tensors: dict[Value, Operand] = {x: emitter.weight(packable[x], x.shape) for x in given if x in packable}

@@ -31,13 +31,17 @@ def hoist_from_scans(editor: Rewriter) -> None:
     """
     for operation in editor.find("scan") if editor.target.native else ():
         if operation.params["length"] and not operation.effects:
-            is_flat = operation.params["length"] == 1 or (editor.target.closed and _is_stack(editor, operation))
+            is_flat = operation.params["length"] == 1 or (
+                editor.target.closed and _is_stack(editor, operation)
+            )
             (_inline if is_flat else _hoist)(editor, operation)
 
 
 def _is_stack(editor: Rewriter, loop: Operation) -> bool:
     length, scanned = loop.params["length"], scan_parts(loop.params, loop.inputs)[2]
-    return length <= _MOST_LAYERS and any(editor.is_static(x) and x.size >= length * LARGE_MATRIX for x in scanned)
+    return length <= _MOST_LAYERS and any(
+        editor.is_static(x) and x.size >= length * LARGE_MATRIX for x in scanned
+    )
 
 
 def _inline(editor: Rewriter, loop: Operation) -> None:
