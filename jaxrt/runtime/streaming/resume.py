@@ -60,6 +60,11 @@ def resumed(
         raise CheckpointError(
             f"{origin} has {length} frames, and this plan takes {schedule.limit}: {schedule.limit_reason}"
         )
+    if is_resized and any(_lacks_frames(old, new, pulses) for old, new in pairs):
+        raise CheckpointError(
+            f"{origin} has kept only a window of its frames, and this plan's attention needs all of them. "
+            "Resume it with the model that made it, or push its frames into a new stream."
+        )
     leaves |= {ADDED + name: np.int32(count) for name, count in schedule.counters(pulses).items()}
     leaves |= {
         ADDED + new.name: _moved(moved[old.name], old, new, pulses) for old, new in pairs if is_resized
@@ -106,6 +111,12 @@ def _is(saved: Any, schedule: Schedule, pairs: _Pairs) -> bool:
     olds = {new: old for old, new in pairs}
     theirs = fingerprint(schedule.pulse, [olds.get(meaning, meaning) for meaning in schedule.meanings])
     return saved is not None and int(saved) == fingerprint_leaf(schedule.pulse, theirs)
+
+
+def _lacks_frames(old: Meaning, new: Meaning, pulses: int) -> bool:
+    """Whether a saved history has dropped frames that the plan's cache would read again."""
+    is_forgetful = old.name.startswith("delay") and new.name.startswith("cache")
+    return is_forgetful and pulses * new.rate + min(new.ready, 0) > old.shape[old.axis]
 
 
 def _moved(leaf: Any, old: Meaning, new: Meaning, pulses: int) -> Any:

@@ -58,3 +58,15 @@ def test_another_model_with_caches_of_the_same_width_is_still_refused():
     stream.push(sequence(4))
     with pytest.raises(jaxrt.CheckpointError, match="does not fit this plan"):
         pulsed("a cache", 16).session(stream.freeze())
+
+
+def test_a_window_that_has_dropped_frames_does_not_resume_as_a_cache():
+    def plan(window, capacity):
+        return jaxrt.Plan(lambda x: within(x, window), "f32[1,T,3]").pulse("T", 1, capacity=capacity)
+
+    x, stream, wide = sequence(6), plan(5, None).session(), plan(100, 16)
+    stream.push(x[:, :4])
+    assert_allclose(wide.session(stream.freeze()).push(x[:, 4:]), within(x, 100)[:, 4:], atol=1e-5)
+    stream.push(x[:, 4:5])
+    with pytest.raises(jaxrt.CheckpointError, match="only a window"):
+        wide.session(stream.freeze())
