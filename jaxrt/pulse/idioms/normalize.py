@@ -43,6 +43,18 @@ def _convert(editor: Editor, operation: Operation) -> None:
         editor.alias(result, Value(result.aval, np.asarray(x.constant).astype(result.dtype)))
 
 
+def _pad(editor: Editor, operation: Operation) -> None:
+    """With x64, `jnp.pad` narrows its number to the array's dtype in an operation of its own."""
+    (x, fill), (result,) = operation.inputs, operation.outputs
+    cast = editor.producer(fill, "convert_element_type")
+    if cast is None or (wide := cast.inputs[0]).constant is None or wide.dtype not in (np.int64, np.float64):
+        return
+    with np.errstate(all="ignore"):
+        number = np.asarray(wide.constant).astype(fill.dtype)
+    if number == wide.constant or (jnp.issubdtype(fill.dtype, jnp.inexact) and np.isfinite(number)):
+        editor.alias(result, *editor.add(operation, [x, Value(fill.aval, number)], result.aval))
+
+
 def _split(editor: Editor, operation: Operation) -> None:
     (x,), axis, start = operation.inputs, operation.params["axis"], 0
     for part in operation.outputs:
@@ -98,6 +110,7 @@ def _solve(editor: Editor, operation: Operation) -> None:
 
 _REWRITES: dict[str, list[Callable[[Editor, Operation], None]]] = {
     "convert_element_type": [_convert],
+    "pad": [_pad],
     "split": [_split],
     "concatenate": [_concatenate],
     "tile": [_tile],

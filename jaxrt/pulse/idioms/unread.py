@@ -39,6 +39,11 @@ def pads_unevenly(graphs: Sequence[Graph]) -> bool:
             for axis, (_, high, _) in enumerate(pad.params["padding_config"])
             if high > _needed(matcher, pad, axis)
         ]
+        + [
+            (sum(sizes[:count]), sum(sizes[count:]))
+            for joined in matcher.find("concatenate")
+            if (count := _parts_read(matcher, joined)) < len(sizes := _sizes(joined))
+        ]
         for matcher in map(Matcher, graphs)
     ]
     return any(
@@ -49,7 +54,10 @@ def pads_unevenly(graphs: Sequence[Graph]) -> bool:
 
 
 def without_unread(graph: Graph) -> Graph:
-    """The same function, in which each pad ends with the last entry that is read."""
+    """The same function, in which each pad ends with the last entry that is read.
+
+    A concatenation ends with the last part that is.
+    """
     matcher, renamed, operations = Matcher(graph), dict[Value, Value](), []
     for operation in graph.operations:
         if operation.kind == "select_n" and _range(matcher, operation.inputs[0]) == (0, 0):
@@ -61,13 +69,27 @@ def without_unread(graph: Graph) -> Graph:
             sides = tuple(
                 (low, _needed(matcher, operation, a), gap) for a, (low, _, gap) in enumerate(config)
             )
-            if sides != tuple(config) or x is not operation.inputs[0]:
+            is_idle = fill.constant is not None and not np.any(sides)
+            if sides != tuple(config) or x is not operation.inputs[0] or is_idle:
                 aval, _ = operation.primitive.abstract_eval(x.aval, fill.aval, padding_config=sides)
                 renamed[old] = Value(aval) if np.any(sides) else x
                 params = {"padding_config": sides}
                 operation = replace(
                     operation, outputs=(renamed[old] if np.any(sides) else Value(aval),), params=params
                 )
+        elif operation.kind == "concatenate" and (count := _parts_read(matcher, operation)) < len(
+            operation.inputs
+        ):
+            parts, (old,) = operation.inputs[:count], operation.outputs
+            shape = changed(old.shape, operation.params["dimension"], sum(_sizes(operation)[:count]))
+            operation = replace(operation, inputs=parts, outputs=(Value(old.aval.update(shape=shape)),))
+            renamed[old] = operation.outputs[0] if count > 1 else renamed.get(parts[0], parts[0])
+        elif (axes := _kept_axes(operation)) and (x := operation.inputs[0]) in renamed:
+            (old,), sizes = operation.outputs, {to: renamed[x].shape[a] for a, to in axes.items()}
+            shape = tuple(sizes.get(axis, 1) for axis in range(old.ndim))
+            renamed[old] = Value(old.aval.update(shape=shape))
+            spelled = {k: shape if k in ("shape", "new_sizes") else v for k, v in operation.params.items()}
+            operation = replace(operation, outputs=(renamed[old],), params=spelled)
         operations.append(operation)
     graph = substitute(replace(graph, operations=tuple(operations)), renamed)
     return replace(graph, operations=leading_to(graph.operations, graph.outputs))
@@ -77,6 +99,26 @@ def _needed(matcher: Matcher, pad: Operation, axis: int) -> int:
     """How much of the padding after an axis may be read."""
     (padded,), high = pad.outputs, int(pad.params["padding_config"][axis][1])
     return high if high <= 0 else max(high - (padded.shape[axis] - _reach(matcher, padded, axis)), 0)
+
+
+def _sizes(joined: Operation) -> list[int]:
+    return [part.shape[joined.params["dimension"]] for part in joined.inputs]
+
+
+def _parts_read(matcher: Matcher, joined: Operation) -> int:
+    """How many of the first parts of a concatenation may be read."""
+    reach = _reach(matcher, joined.outputs[0], joined.params["dimension"])
+    return 1 + sum(end < reach for end in itertools.accumulate(_sizes(joined)))
+
+
+def _kept_axes(operation: Operation) -> dict[int, int]:
+    """Where each longer axis goes, if an operation only adds or drops axes of size 1."""
+    if operation.kind not in ("broadcast_in_dim", "reshape", "squeeze"):
+        return {}
+    x, y = operation.inputs[0], operation.outputs[0]
+    ours, theirs = ([axis for axis, size in enumerate(v.shape) if size != 1] for v in (x, y))
+    is_same = [x.shape[axis] for axis in ours] == [y.shape[axis] for axis in theirs]
+    return dict(zip(ours, theirs, strict=True)) if is_same else {}
 
 
 def _reach(matcher: Matcher, x: Value, axis: int) -> int:
@@ -92,6 +134,8 @@ def _reach(matcher: Matcher, x: Value, axis: int) -> int:
             and min(sides) >= 0
         ):
             return max(_reach(matcher, reader.outputs[0], axis) - int(sides[0]), 0)
+        if axis in (axes := _kept_axes(reader)):
+            return _reach(matcher, reader.outputs[0], axes[axis])
         if reader.kind == "gather" and reader.inputs[1] is not x:
             indexed = reader.params["dimension_numbers"].start_index_map
             if axis in indexed and (starts := _column(matcher, reader.inputs[1], indexed.index(axis))):

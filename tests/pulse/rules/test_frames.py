@@ -40,6 +40,24 @@ def test_padding_that_no_frame_reads_is_no_obstacle(name, rounding):
     Flusher(model, 4).check([20, 22])
 
 
+UNREAD = {
+    "a pad, by nothing at one length": lambda x, count: pad_end(x, count),
+    "an edge": lambda x, count: pad_end(x, count, mode="edge"),
+    "NumPy's zeros": lambda x, count: jnp.concatenate([x, np.zeros((2, count), np.float32)], 1),
+}
+
+
+@pytest.mark.parametrize(("name", "x64"), [*((name, False) for name in UNREAD), (next(iter(UNREAD)), True)])
+def test_unread_padding_may_be_of_any_kind_and_come_before_a_new_axis(name, x64):
+    def model(x):
+        x = jnp.pad(x, ((0, 0), (6, 0)))
+        frames = np.arange((x.shape[1] - 7) // 3 + 1)[:, None] * 3 + np.arange(7)
+        return UNREAD[name](x, -x.shape[1] % 7)[:, None][..., frames]
+
+    with jax.enable_x64(x64):
+        Flusher(model, 3).check([22, 30])
+
+
 def test_uneven_padding_that_frames_do_read_is_refused():
     def model(x):
         x = pad_end(x, -x.shape[1] % 10)
