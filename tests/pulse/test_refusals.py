@@ -219,3 +219,16 @@ def test_a_padding_mask_that_breaks_the_proof_is_an_error_while_running(first, m
     with pytest.raises(jaxrt.Error, match=message):
         stream.push(x, np.where(np.arange(4) == 0, first, real))
     assert_close(stream.push(x, real), padded_attention(x, real))
+
+
+@pytest.mark.parametrize(
+    ("fn", "blame"),
+    [
+        (lambda x: jnp.tanh(jnp.sin(x)) if x.shape[1] < 20 else jnp.sin(x), "`tanh`.*at some sizes only"),
+        (lambda x: jnp.sin(jnp.cos(x)) if x.shape[1] < 20 else jnp.cos(jnp.sin(x)), "takes its place"),
+        (lambda x: jnp.sin(jnp.cos(x)) if x.shape[1] % 2 else jnp.cos(jnp.sin(x)), "changes its place"),
+    ],
+)
+def test_an_operation_that_every_length_has_is_not_said_to_be_missing(fn, blame):
+    with pytest.raises(jaxrt.PulseError, match=blame):
+        jaxrt.Plan(fn, SPEC).pulse("T", 1)

@@ -4,6 +4,7 @@ An axis whose size differs between the traces follows the symbol. Nothing else m
 the constants and the parameters that only spell out sizes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -188,7 +189,7 @@ class _Pairing:
                 continue
             counterpart = self._producers.get(paired[0][1])
             if counterpart is None or counterpart.primitive is not operation.primitive:
-                raise MismatchError(operation, "it is there at some sizes only")
+                raise self._odd_one(operation, counterpart)
             if not _same_form(operation, counterpart, paired):
                 raise MismatchError(operation, "its parameters differ")
             if not _same_parameters(operation, counterpart):
@@ -196,6 +197,15 @@ class _Pairing:
             self._operations(operation, counterpart)
         if first is not None:
             raise MismatchError(first, "its parameters differ")
+
+    def _odd_one(self, operation: Operation, counterpart: Operation | None) -> MismatchError:
+        """Of two unlike operations in the same place, blames the one that the other trace has fewer of."""
+        ours, theirs = (Counter(op.kind for op in graph.operations) for graph in (self._ours, self._theirs))
+        if counterpart is None or ours[operation.kind] > theirs[operation.kind]:
+            return MismatchError(operation, "it is there at some sizes only")
+        if theirs[counterpart.kind] > ours[counterpart.kind]:
+            return MismatchError(counterpart, "it is there at some sizes only")
+        return MismatchError(operation, f"`{counterpart.kind}` takes its place")
 
     def _operations(self, operation: Operation, counterpart: Operation) -> None:
         family, twin = self._family, self._twin

@@ -180,7 +180,11 @@ def _changes(
             index = next(i for i, (x, y) in enumerate(itertools.zip_longest(ours, theirs)) if x != y)
             extra = (a if len(ours) > len(theirs) else b).operations[index]
             if operation not in graphs[-1].operations[:index]:
-                operation, what = extra, "it is there at some sizes only"
+                is_moved = Counter(ours) == Counter(theirs)
+                operation, what = (
+                    extra,
+                    "it changes its place" if is_moved else "it is there at some sizes only",
+                )
             break
     counts = [Counter(spelling) for spelling in spellings]
     repeated = [key for key in spellings[-1] if 0 < counts[0][key] < counts[1][key] < counts[2][key]]
