@@ -115,7 +115,7 @@ def test_filling_a_stride_leaves_saved_states_valid(name):
 
     filled, plain = schedule(lambda x: -x.shape[1] % 4), schedule(lambda x: 0)
     assert (filled.fingerprint, filled.outputs) == (plain.fingerprint, plain.outputs)
-    assert set(filled.optional) - set(plain.optional) == {"last.0"}
+    assert set(filled.optional) - set(plain.optional) == {"last.0", "unkept"}
 
 
 def same_padding(x):

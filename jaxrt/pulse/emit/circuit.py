@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrt.pulse.emit.timeless import held_signals
 from jaxrt.pulse.signals.buffers import buffer, through_cache, through_history
 from jaxrt.pulse.signals.signal import Leaf, Request, Signal, Window, Windows, ancestry
 from jaxrt.pulse.signals.step import StepContext, compute_afresh
+from jaxrt.pulse.signals.timeless import held_signals
 
 
 @dataclass
@@ -28,7 +28,8 @@ class Circuit:
         faults = [fault for signal in ancestry(outputs) for fault in signal.faults]
         self.faults = [(message, make()) for message, make in dict.fromkeys(faults)]
         self.signals = ancestry([*outputs, *(signal for _, signal in self.faults)])
-        self.held = {x: f"held.{i}" for i, x in enumerate(held_signals(self.signals, outputs, variables))}
+        held = held_signals(self.signals, outputs, lambda x: x.weight in variables)
+        self.held = {x: f"held.{i}" for i, x in enumerate(held)}
         self.histories: dict[Signal, Leaf] = {}
         self.caches: dict[Signal, Leaf] = {}
         # No step reads further back than a flush of a single pulse, so its buffers serve them all.

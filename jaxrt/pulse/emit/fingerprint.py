@@ -11,17 +11,17 @@ def meanings(circuit: Circuit) -> tuple[Meaning, ...]:
     lineage: dict[Signal, str] = {}
     weights: dict[Signal, frozenset[str]] = {}
     for x in circuit.signals:
-        kind = x.operation.kind if x.operation else None
+        kind, inputs = x.operation.kind if x.operation else None, x.inputs[: len(x.inputs) - x.aids]
         if not x.live:
             # How a constant is spelled varies too much between versions, so only its weights count.
             weights[x] = frozenset([x.weight] if x.weight else ()).union(*(weights[y] for y in x.inputs))
             lineage[x] = digest(sorted(weights[x]))
-        elif len(x.inputs) == 1 and (kind is None or kind in RESHAPES):
+        elif len(inputs) == 1 and (kind is None or kind in RESHAPES):
             # JAX adds and drops these from one version to the next, and they change no entry.
-            lineage[x] = lineage[x.inputs[0]]
+            lineage[x] = lineage[inputs[0]]
         else:
             order = x.operation.params.get("permutation", ()) if x.operation else ()
-            lineage[x] = digest(kind, [int(axis) for axis in order], [lineage[y] for y in x.inputs])
+            lineage[x] = digest(kind, [int(axis) for axis in order], [lineage[y] for y in inputs])
     return tuple(
         Meaning(
             circuit.names[leaf],

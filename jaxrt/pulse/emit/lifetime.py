@@ -73,6 +73,10 @@ def _counts(
 
 
 def _may_wrap(x: Signal) -> bool:
-    """Whether a signal is right modulo 2**32 if its inputs are. One without an operation only moves them."""
-    is_int32 = all(y.dtype == np.int32 for y in (x, *x.inputs))
-    return is_int32 and (x.operation is None or x.operation.kind in _WRAPPING)
+    """Whether a signal is right modulo the range of its dtype if its inputs are.
+
+    One without an operation only moves them.
+    """
+    wide = (np.int64,) if x.dtype == np.int64 else (np.int32, np.int64)
+    is_no_wider = all(y.dtype in wide for y in (x, *x.inputs))
+    return is_no_wider and (x.operation is None or x.operation.kind in _WRAPPING)

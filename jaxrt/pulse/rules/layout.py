@@ -29,7 +29,8 @@ def _positions(site: Site) -> Signal:
     index, clocks = axes.index(along), [site.clock(axis, uniform=axis != along) for axis in axes]
 
     def frames(step: StepContext, windows: Windows) -> Any:
-        positions = lax.convert_element_type(step.positions(windows[index]), site.output.dtype)
+        dtype = site.output.dtype
+        positions = lax.convert_element_type(step.positions(windows[index], dtype), dtype)
         return lax.broadcast_in_dim(positions, made.shape_at(windows), (along,))
 
     def bound(prover: Any, windows: Windows) -> bounds.Bound:

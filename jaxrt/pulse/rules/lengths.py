@@ -113,7 +113,7 @@ def _nearest(site: Site) -> Signal | None:
     def frames(step: StepContext, windows: Windows) -> Any:
         whole, rest = jnp.divmod(step.frames(windows[0]), down)
         picked = whole * up + (2 * rest + 1) * up // (2 * down)
-        return step.lapped(picked, pace, down).astype(site.output.dtype)
+        return step.lapped(picked, pace, down, site.output.dtype).astype(site.output.dtype)
 
     def bound(prover: Any, windows: Windows) -> bounds.Bound:
         rate, start, stop = windows[0]
@@ -168,7 +168,7 @@ def _length_beside(site: Site, length: Length, value: Value, other: Signal, read
     extent, clock = length.extent, other.clock
 
     def frames(step: StepContext, windows: Windows) -> Any:
-        whole = step.lapped(step.length(extent), extent.rate)
+        whole = step.lapped(step.length(extent), extent.rate, dtype=value.dtype)
         number = whole.astype(value.dtype) + np.asarray(length.shift).astype(value.dtype)
         return number.reshape(value.shape)
 

@@ -1,9 +1,10 @@
 """Loops, branches and calls. One that does not run along time stays a loop if it keeps frames apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -16,6 +17,7 @@ from jaxrt.pulse.rules.recurrence import over_time
 from jaxrt.pulse.signals import bounds
 from jaxrt.pulse.signals.signal import Clock, Known, Refusal, Signal, Windows, aligned, ancestry, settled
 from jaxrt.pulse.signals.step import StepContext, compute_afresh
+from jaxrt.pulse.signals.timeless import held_signals, hoisted
 
 
 @pulse_rule(*CALLS)
@@ -73,18 +75,21 @@ def _kept(site: Site, inputs: Sequence[Signal]) -> list[Signal] | None:
         return None
     if any(len(x.clocks) > 1 or (x.clocks and not x.framewise) for x in ancestry(results)):
         return None
+    shared, stacked, aids = _once(site, dict(zip(given, inputs, strict=True)), results)
 
     def run(step: StepContext, windows: Windows, *arrays: Any) -> list[Any]:
-        constants, first, xs = scan_parts(site.params, arrays)
+        constants, first, xs = scan_parts(site.params, arrays[: len(inputs)])
+        known = dict(zip(shared, arrays[len(inputs) :], strict=False))
+        xs += arrays[len(inputs) + len(shared) :]
 
         def iterate(carry: list[Any], row: list[Any]) -> list[Any]:
-            values = dict(zip(given, (*constants, *carry, *row), strict=True))
+            values = known | dict(zip((*given, *stacked), (*constants, *carry, *row), strict=True))
             return compute_afresh(step, [(x, windows if x.clocks else ()) for x in results], values)
 
         return scan(iterate, first, xs, **scan_options(site.params))
 
-    clock = Clock(0, rate, 0, ready, fold)
-    loop = site.signal(inputs, aligned(inputs), run, [clock], view=True, framewise=True)
+    clock, read = Clock(0, rate, 0, ready, fold), [*inputs, *aids]
+    loop = site.signal(read, aligned(read), run, [clock], view=True, framewise=True, aids=len(aids))
 
     def output(index: int, value: Value) -> Any:
         if not site.rates(value):
@@ -95,6 +100,38 @@ def _kept(site: Site, inputs: Sequence[Signal]) -> list[Signal] | None:
         )
 
     return [output(index, value) for index, value in enumerate(site.operation.outputs)]
+
+
+def _once(
+    site: Site, outer: Mapping[Signal, Signal], results: Sequence[Signal]
+) -> tuple[list[Signal], list[Signal], list[Signal]]:
+    """Takes the work on inputs without a time axis out of a body, whose inputs stand for the `outer` ones.
+
+    Gives its results that all rounds share, those that each round has for itself, and then a signal outside
+    the loop for each of both.
+    """
+    _, carry, rows = scan_parts(site.params, list(outer))
+    found = [
+        x
+        for x in held_signals(ancestry(results), results, carry.__contains__)
+        if x not in outer and any(outer[y].live for y in ancestry([x]) if y in outer)
+    ]
+    stacked = [x for x in found if not set(rows).isdisjoint(ancestry([x]))]
+    shared = [x for x in found if x not in stacked]
+    sources = [x for x in ancestry(found) if x in outer]
+
+    def work(step: StepContext, *arrays: Any) -> list[Any]:
+        values = dict(zip(sources, arrays, strict=True))
+        own = [x for x in sources if x in rows]
+        known = compute_afresh(step, [(x, ()) for x in shared], values)
+
+        def iterate(_: list[Any], row: list[Any]) -> list[Any]:
+            return compute_afresh(step, [(x, ()) for x in stacked], values | dict(zip(own, row, strict=True)))
+
+        return known + (scan(iterate, [], [values[x] for x in own]) if stacked else [])
+
+    stacks = [jax.ShapeDtypeStruct((site.params["length"], *x.shape), x.dtype) for x in stacked]
+    return shared, stacked, hoisted([outer[x] for x in sources], [*shared, *stacks], work)
 
 
 def _unrolled(site: Site, inputs: Sequence[Signal]) -> list[Known]:

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrt.graph import Graph, Matcher, call
+from jaxrt.graph import Graph, Matcher, Value, call, compute
 from jaxrt.graph.compat import scan_parts
-from jaxrt.graph.kinds import neutral
+from jaxrt.graph.edit import leading_to
+from jaxrt.graph.kinds import RESHAPES, neutral, uses_references
 from jaxrt.pulse.build.site import Site, pulse_rule
 from jaxrt.pulse.rules.edges import number
 from jaxrt.pulse.signals import bounds
 from jaxrt.pulse.signals.signal import Clock, Leaf, Refusal, Signal, Window, Windows
 from jaxrt.pulse.signals.step import StepContext, cut
+from jaxrt.pulse.signals.timeless import hoisted
 from jaxrt.pulse.signals.views import masked, result_of, stateful
 from jaxrt.tensor.keys import unwrap_key
 
@@ -38,10 +40,19 @@ def _rounded(large: Any, small: Any, dtype: Any) -> tuple[Any, Any]:
     """The sum in `dtype`, and what that lacks (Kahan)."""
     total = large + small
     if total.dtype != dtype:  # XLA would drop a conversion there and back.
-        bits = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
-        total = lax.reduce_precision(total, bits.nexp, bits.nmant)
+        total = _narrowed(total, dtype)
     lost = small - (total - large)
     return total.astype(dtype), jnp.where(jnp.isfinite(lost), lost, 0)
+
+
+def _narrowed(x: Any, dtype: Any) -> Any:
+    """The nearest number of a narrower `dtype`. `reduce_precision` alone makes its subnormal ones zero."""
+    bits, own = map(jnp.finfo, (dtype, x.dtype))
+    normal = lax.reduce_precision(x, bits.nexp, bits.nmant)
+    if bits.nexp == own.nexp:
+        return normal
+    unit = float(bits.smallest_subnormal)
+    return jnp.where(abs(x) < float(bits.tiny), jnp.round(x / unit) * unit, normal)
 
 
 def _sum(x: Any, total: Any, lost: Any) -> tuple[Any, Any]:
@@ -110,7 +121,7 @@ def _multiples(site: Site, x: Signal) -> Signal:
     """The running sum of a constant is a position, and so can make a mask."""
 
     def frames(step: StepContext, windows: Windows, array: Any) -> Any:
-        counts = lax.convert_element_type(step.positions(windows[0]) + 1, x.dtype)
+        counts = lax.convert_element_type(step.positions(windows[0], x.dtype) + 1, x.dtype)
         return array * lax.broadcast_in_dim(counts, array.shape, x.axes)
 
     def bound(prover: Any, windows: Windows, each: bounds.Bound) -> bounds.Bound:
@@ -140,9 +151,10 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
     leaves = [Leaf("carry", _initial(first, start)) for first, start in zip(firsts, starts, strict=True)]
     sums = _pairwise_sums(body, len(constants), carried)
     leaves += [_lost(leaves[index]) for index in sums]
+    rest, aids = _once(body, constants)
 
     def run(step: StepContext, windows: Windows, *arrays: Any) -> Any:
-        window, (fixed, first_values, xs) = windows[0], scan_parts(site.params, arrays)
+        window, (fixed, first_values, xs) = windows[0], scan_parts(site.params, arrays[: len(inputs)])
 
         def restarted(condition: Any, carry: list[Any], all_of_it: bool) -> list[Any]:
             pairs = zip(starts, first_values, carry, strict=True)
@@ -153,7 +165,7 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
         def iterate(carry: list[Any], item: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
             (frame, row), lost = item, carry[carried:]
             carry = carry[:carried] if frame is None else restarted(frame <= 0, carry[:carried], True)
-            results = list(call(body, *fixed, *carry, *row))
+            results = list(call(rest, *fixed, *carry, *row, *arrays[len(inputs) :]))
             for place, index in enumerate(sums):
                 total = jnp.where(carry[0], carry[index], 0)
                 results[index], lost[place] = _sum(row[index - 1], total, jnp.where(carry[0], lost[place], 0))
@@ -174,12 +186,38 @@ def over_time(site: Site, inputs: Sequence[Signal]) -> list[Signal | Refusal]:
             ys = [lax.concatenate(pair, 0) for pair in zip(ys, ahead, strict=True)]
         return ys
 
-    loop = stateful(inputs, clock, leaves, run)
+    loop = stateful([*inputs, *aids], clock, leaves, run).but(aids=len(aids))
     final = site.refuse(
         "its final carry is not known until the stream ends. Return the carry of each frame among the `ys`."
     )
     stacked = site.operation.outputs[carried:]
     return [*[final] * carried, *(result_of(loop, index, value, 0) for index, value in enumerate(stacked))]
+
+
+def _once(body: Graph, constants: Sequence[Signal]) -> tuple[Graph, list[Signal]]:
+    """Takes the work on inputs without a time axis out of a body. Its results become the last inputs."""
+    outer = dict(zip(body.inputs, constants, strict=False))
+    still, live, made = set(outer), {value for value, x in outer.items() if x.live}, list[Value]()
+    for op in body.operations:
+        if op.effects or uses_references(op) or any(v.constant is None and v not in still for v in op.inputs):
+            continue
+        still.update(op.outputs)
+        if not live.isdisjoint(op.inputs):
+            live.update(op.outputs)
+            made += () if op.kind in RESHAPES else op.outputs
+
+    left = leading_to(body.operations, body.outputs, set(made), effects=True)
+    read = {*body.outputs, *(value for op in left for value in op.inputs)}
+    if not (found := [value for value in made if value in read]):
+        return body, []
+    needed = {value for op in leading_to(body.operations, found) for value in op.inputs}
+    sources = [value for value in outer if value in needed]
+
+    def work(step: StepContext, *arrays: Any) -> list[Any]:
+        return compute(body, dict(zip(sources, arrays, strict=True)), found)
+
+    aids = hoisted([outer[value] for value in sources], found, work)
+    return Graph.of((*body.inputs, *found), left, body.outputs), aids
 
 
 def _pairwise_sums(body: Graph, constants: int, carried: int) -> list[int]:

@@ -65,7 +65,7 @@ class Period:
         def frames(step: StepContext, windows: Windows) -> Any:
             rows = self._rows(jnp, step.frames(windows[0]), step.length(end) if step.flush else None)
             if self.climb:
-                rows = rows + step.lapped(np.int32(0), int(self.climb), period).astype(rows.dtype)
+                rows = rows + step.lapped(np.int32(0), int(self.climb), period, dtype).astype(rows.dtype)
             return jnp.moveaxis(rows, 0, clock.axis).astype(dtype)
 
         made = Signal(self.example.shape, dtype, (clock,), (), lambda _: (), frames, self._bound)

@@ -172,6 +172,8 @@ class Signal:
     """If it follows a pattern along time: after how many pulses that repeats."""
     picks: bool = False
     """Whether its second input holds frame indices, which it takes back into the current lap."""
+    aids: int = 0
+    """How many of its last inputs only save it work. They are no part of a state's fingerprint."""
     serial: int = field(default_factory=lambda: next(_serials), init=False)
 
     @property

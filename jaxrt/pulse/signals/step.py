@@ -54,18 +54,22 @@ class StepContext:
             self._shared[window] = lax.iota(np.int32, window.size) + self.frame(window.rate, window.start)
         return self._shared[window]
 
-    def lapped(self, count: Any, by: int, period: int = 1) -> Any:
-        """`count`, plus what it has gained in earlier laps at `by` every `period` pulses. It may wrap."""
+    def lapped(self, count: Any, by: int, period: int = 1, dtype: Any = np.int32) -> Any:
+        """`count`, plus what it has gained in earlier laps at `by` every `period` pulses.
+
+        It may wrap, unless the `dtype` that it is wanted for is int64.
+        """
         if not self.lap:
             return count
-        key = ("lapped", gain := self.lap // period * by)
+        kind: Any = np.int64 if dtype == np.int64 else np.int32
+        key = ("lapped", gain := self.lap // period * by, kind)
         if key not in self._shared:
-            self._shared[key] = self.laps * np.int64(gain).astype(np.int32)
-        return count + self._shared[key]
+            self._shared[key] = lax.convert_element_type(self.laps, kind) * np.int64(gain).astype(kind)
+        return lax.convert_element_type(count, kind) + self._shared[key]
 
-    def positions(self, window: Window) -> Any:
+    def positions(self, window: Window, dtype: Any = np.int32) -> Any:
         """The index of each frame of a window, from the start of the stream."""
-        return self.lapped(self.frames(window), window.rate)
+        return self.lapped(self.frames(window), window.rate, dtype=dtype)
 
     def length(self, extent: Extent) -> Any:
         """The true value in a flush. Before that, the least that it can turn out to be."""

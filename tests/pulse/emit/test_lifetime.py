@@ -132,3 +132,20 @@ def test_a_running_sum_passes_infinities_on_as_the_whole_model_does(name):
     x = np.float32([-np.inf if name == "cumlogsumexp" else 0, 1, -1e30, 2, np.inf, 3])
     stream = jaxrt.Plan(SUMS[name][0], "f32[T]").pulse("T", 1).session()
     assert_close(np.concatenate([stream.push(x[i : i + 1]) for i in range(len(x))]), SUMS[name][1](x))
+
+
+def test_a_running_sum_keeps_the_smallest_numbers_of_float16():
+    x, stream = np.full(40, 2.0**-20, np.float16), jaxrt.Plan(jnp.cumsum, "f16[T]").pulse("T", 1).session()
+    np.testing.assert_array_equal(np.concatenate([stream.push(frame) for frame in x[:, None]]), np.cumsum(x))
+
+
+@pytest.mark.parametrize("model", [framed(jnp), framed(np), overlap_added, windowed])
+def test_int64_indices_and_distances_give_no_lifetime_either(model):
+    x = np.random.default_rng(0).normal(size=51).astype(np.float32)
+    with jax.enable_x64():
+        pulsed = jaxrt.Plan(model, "f32[T]").pulse("T", 4)
+        stream = pulsed.session()
+        head = stream.push(x[:32])
+        # An int32 position would wrap in the next push.
+        stream = later(stream, 2**31 // 4 - 10)
+        assert_close(np.concatenate([head, stream.push(x[32:]), stream.flush()]), model(x))

@@ -181,3 +181,35 @@ def test_stored_plans_and_states_go_on(decoding, version):
         want = decode(np.concatenate([X[:, :4], x], 1), MEMORY)[:, 4:]
         close_to([plan.step(stream.state, x, MEMORY)[1]], want)
         close_to([stream.push(x, None), stream.flush()], want)
+
+
+LAYERS = np.random.default_rng(0).normal(0, 0.3, (3, 16, 16)).astype(np.float32)
+
+
+def over_layers(x, memory):
+    def layer(h, w):
+        return h + jnp.tanh(memory @ w).mean(0) * h + jnp.sin(memory @ LAYERS[0]).mean(0), None
+
+    return jnp.cumsum(jax.lax.scan(layer, x, LAYERS, reverse=True)[0], 0)
+
+
+def over_time(x, memory):
+    def cell(h, frame):
+        return (jnp.tanh(h * jnp.sin(memory @ LAYERS[0]).mean(0) + frame),) * 2
+
+    return jax.lax.scan(cell, jnp.zeros(16), x)[1]
+
+
+@pytest.mark.parametrize(
+    ("model", "released"),
+    [(over_layers, "f6c7f46af1c8f5726b80a3a64029abf7"), (over_time, "23e46e957cb48efe7ee4b2b7b47414ec")],
+)
+def test_work_inside_a_loop_is_done_once_and_states_keep_their_fingerprint(model, released):
+    x, memory = (np.random.default_rng(n).normal(size=(n, 16)).astype(np.float32) for n in (5, 200))
+    pulsed = jaxrt.Plan(model, "f32[T,16]", "f32[200,16]").pulse("T", 1)
+    assert pulsed.describe().flops < memory.size
+    assert pulsed.schedule.fingerprint == released
+    stream = pulsed.session()
+    stream.push(x[:0], -memory)
+    got = [stream.push(x[:1], memory), stream.push(x[1:], None), stream.flush()]
+    assert_allclose(np.concatenate(got), model(x, memory), atol=1e-5)
