@@ -1,9 +1,7 @@
 """The exceptions that jaxrt raises, and what their messages are made with."""
 
 import contextlib
-import difflib
 import importlib
-import traceback
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
@@ -68,6 +66,8 @@ def explaining_flax() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        import traceback
+
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         importing = {
             frame.f_globals.get("__package__") for frame in frames if frame.f_code.co_name == "<module>"
@@ -99,6 +99,8 @@ def explaining_absence(purpose: str) -> Iterator[None]:
 
 def nearest(name: str, names: Iterable[str]) -> str:
     """A sentence that suggests the closest of `names`, or `""` if none is close."""
+    import difflib  # Not at the top, since `jaxrt.native` would wait for it.
+
     close = difflib.get_close_matches(name, list(names), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
