@@ -61,7 +61,8 @@ def _compile_imports(folder: Path) -> None:
     os.environ["PYTHONPYCACHEPREFIX"] = str(folder.absolute())
     modules = [f"{__package__}.workloads.{family}" for family in FAMILIES]
     modules += [__name__, "jaxrt.runtime", "jaxrt.pulse", "jaxrt.weights", "orbax.checkpoint.v1"]
-    modules += ["huggingface_hub.file_download", "onnxruntime", "tract", "llama_cpp"]
+    modules += ["huggingface_hub.file_download", "onnxruntime", "tract", "llama_cpp", "jaxrt.native"]
+    modules += [f"{__package__}.bundled"]
     code = f"from contextlib import suppress\nfor m in {modules}:\n with suppress(ImportError): __import__(m)"
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)

@@ -5,10 +5,8 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -127,5 +125,9 @@ def seconds(call: Callable[[], object]) -> float:
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     """Calls a module's function in an interpreter that has imported and compiled nothing."""
+    # Not at the top, where they would be timed with the launch of whatever imports this module.
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()

@@ -8,13 +8,14 @@ from pathlib import Path
 from .harness import cores
 
 _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "bf16")
-_PACKAGES = ("jax", "flax", "orbax-checkpoint", "onnxruntime", "tract", "llama-cpp-python", "safetensors")
+_PACKAGES = ("jax", "flax", "orbax-checkpoint", "safetensors")
+_PEERS = ("onnxruntime", "openvino", "tract", "llama-cpp-python")
 
 
 def describe_machine() -> dict[str, str]:
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     name = _processor().get("model name", platform.machine())
-    versions = [f"{package} {version}" for package in _PACKAGES if (version := _version(package))]
+    versions = [f"{package} {version}" for package in _PACKAGES + _PEERS if (version := _version(package))]
     return {
         "Hardware": f"{name} ({', '.join(_features())}), {cores()} cores, {gibibytes:.0f} GiB",
         "Software": ", ".join([f"Python {platform.python_version()}", *versions]),

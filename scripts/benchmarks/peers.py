@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,32 @@ def onnx_minilm(path: Path) -> Call:
     """Unpadded ids [B, T] → hidden states."""
     session = onnx_session(path)
 
-    def call(ids: np.ndarray) -> np.ndarray:
-        ids = ids.astype(np.int64)
-        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        return session.run(None, feed)[0]
+    return lambda ids: session.run(None, _minilm_feed(ids))[0]
 
-    return call
+
+def _minilm_feed(ids: np.ndarray) -> dict[str, np.ndarray]:
+    ids = ids.astype(np.int64)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def openvino(path: Path, shape: tuple[int, ...], precision: str) -> Callable[[Any], np.ndarray]:
+    """An ONNX file whose inputs all have one shape, tuned for latency, with "f32" or "bf16" products."""
+    sys.modules.setdefault("openvino_telemetry", None)  # or importing OpenVINO reports its use
+    core = installed("openvino").Core()
+    model = core.read_model(path)
+    model.reshape({port.any_name: list(shape) for port in model.inputs})
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
+    settings |= {"INFERENCE_NUM_THREADS": cores(), "ENABLE_HYPER_THREADING": True}
+    # Pinning would also bind the calling thread, which the other contenders share.
+    request = core.compile_model(
+        model, "CPU", settings | {"ENABLE_CPU_PINNING": False}
+    ).create_infer_request()
+    return lambda inputs: request.infer(inputs, share_inputs=True)[0]
+
+
+def openvino_minilm(path: Path, shape: tuple[int, ...], precision: str) -> Call:
+    call = openvino(path, shape, precision)
+    return lambda ids: call(_minilm_feed(ids))
 
 
 def onnx_gtcrn(path: Path, threads: int | None = None) -> Call:
@@ -70,6 +91,10 @@ def tract_stream(path: Path) -> Call:
     model.transform(tract.Pulse(1, symbol="T"))
     state = model.into_runnable().spawn_state()
     return lambda frame: state.run([frame.reshape(1, -1, 1)])[0].to_numpy().reshape(frame.shape)
+
+
+def llama_cpp_push(path: Path, capacity: int) -> Call:
+    return LlamaCpp(path, capacity).push
 
 
 class LlamaCpp:

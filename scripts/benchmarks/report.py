@@ -52,15 +52,15 @@ def write_docs(record: Record, folder: Path) -> None:
         raise SystemExit(f"{page} must mark the place of the tables with {BEGIN} and {END}")
     page.write_text(f"{before}{BEGIN}\n\n{as_markdown(record)}\n\n{END}{after}", encoding="utf-8")
     rows = [record.rows[name] for _, names in FAMILIES.values() for name in names if name in record.rows]
-    if charted := [result for row in rows for result in row.results if result.goal]:
+    if charted := [result for row in rows for result in row.results if result.is_charted]:
         _draw(charted, record.machine["Hardware"], folder / "benchmark.png")
 
 
 def _cells(result: Result) -> tuple[str, ...]:
     target = ""
     if result.must is not None:
-        target = "level" if result.must == LEVEL else f"{result.must:.2g}×"
-        target += f" (goal {result.goal:g}×)" if result.goal else ""
+        target = "level" if result.must == LEVEL else f"{result.must:.3g}×"
+        target += f" (goal {result.goal:.3g}×)" if result.goal else ""
     elif result.limit is not None:
         target = f"at most {quantity(result.limit, result.unit)}"
     peers = sorted(result.peers.items(), key=lambda peer: peer[1])
@@ -83,7 +83,7 @@ def _draw(results: list[Result], hardware: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     ratios = [result.ratio for result in results]
-    figure = Figure(figsize=(9, 1.2 + 0.45 * len(results)), layout="constrained")
+    figure = Figure(figsize=(11, 1.2 + 0.24 * len(results)), layout="constrained")
     axes = figure.subplots()
     # Bars grow from 1 on a logarithmic axis, so a loss is as long as the same win.
     bars = axes.barh(
@@ -91,15 +91,15 @@ def _draw(results: list[Result], hardware: str, path: Path) -> None:
         [ratio - 1 for ratio in ratios],
         left=1,
         color=["#2a7ab9" if ratio >= 1 else "#d1603d" for ratio in ratios],
-        tick_label=[f"{result.work}\nagainst {result.best_peer}" for result in results],
+        tick_label=[f"{result.work}, against {result.best_peer}" for result in results],
     )
     axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios], padding=4)
     axes.set_xscale("log", base=2)
-    axes.set_xlim(min(*ratios, 1) / 1.4, max(*ratios, 1) * 1.4)
+    axes.set_xlim(min(*ratios, 1) / 2.5, max(*ratios, 1) * 2.5)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.tick_params(axis="y", labelsize=9, length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.set_xlabel(f"jaxrt's speed over its fastest peer's\n{hardware}", fontsize=9)
+    axes.set_xlabel(f"the best peer's time or memory over jaxrt's\n{hardware}", fontsize=9)
     figure.savefig(path, dpi=120)

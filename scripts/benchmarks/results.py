@@ -24,7 +24,7 @@ class Result:
     unit: Unit = "s"
     peers: dict[str, float] = field(default_factory=dict)
     must: float | None = None  # the least `ratio` that meets the target
-    goal: float | None = None  # a `ratio` to aim for; results that have one are charted
+    goal: float | None = None  # a `ratio` to aim for
     limit: float | None = None  # the largest `value` that meets the target
 
     @classmethod
@@ -41,6 +41,11 @@ class Result:
     def ratio(self) -> float:
         """The best peer's figure over jaxrt's: above 1, jaxrt wins."""
         return self.peers[self.best_peer] / self.value
+
+    @property
+    def is_charted(self) -> bool:
+        """The chart has each result with a goal, and each that is not level with its best peer."""
+        return bool(self.goal or (self.peers and self.value and self.ratio < LEVEL))
 
     @property
     def met(self) -> bool | None:

@@ -15,22 +15,39 @@ Row = Callable[[Options], Iterator[Result]]
 # Module → its heading and its rows. The row `a-b` is the module's function `a_b`.
 FAMILIES = {
     "blocks": ("Small stateful models", ("blocks", "blocks-memory")),
-    "streams": ("Streams", ("tcn", "gtcrn", "tcn-pool", "tcn-long", "tcn-export")),
+    "streams": ("Streams", ("tcn", "gtcrn", "tcn-pool", "tcn-long", "tcn-export", "tcn-bundle")),
+    "from_c": ("From C", ("gtcrn-c",)),
     "live": ("Live streams", ("tcn-tail", "gtcrn-tail", "tcn-first", "gtcrn-first")),
     "decoder": ("Cross-attention", ("decoder",)),
     "filters": ("Filters in float64", ("float64",)),
     "language": (
         "Language models",
-        ("token", "token-int8", "prompt", "token-capacity", "token-pool", "perplexity", "distilgpt2"),
+        (
+            *("token", "token-bundle", "token-int8", "prompt"),
+            *("token-capacity", "token-pool", "perplexity", "distilgpt2"),
+        ),
     ),
-    "encoder": ("MiniLM", ("minilm", "minilm-bf16", "minilm-accuracy", "minilm-sessions", "minilm-buckets")),
-    "vision": ("ResNet", ("resnet18", "resnet50")),
+    "encoder": (
+        "MiniLM",
+        ("minilm", "minilm-bf16", "minilm-bundle", "minilm-accuracy", "minilm-sessions", "minilm-buckets"),
+    ),
+    "vision": ("ResNet", ("resnet18", "resnet18-bf16", "resnet18-bundle", "resnet50")),
     "checkpoints": ("Checkpoints", ("read", "large-checkpoint", "many-tensors")),
     "training": ("Training", ("train", "train-memory", "save-stall")),
     "estimates": ("Estimated memory", ("peak-bytes",)),
     "startup": (
         "Starting up",
-        ("start-tcn", "start-gtcrn", "start-smollm2", "start-generate", "start-minilm", "start-resnet18"),
+        (
+            *(
+                "start-tcn",
+                "start-gtcrn",
+                "start-smollm2",
+                "start-generate",
+                "start-minilm",
+                "start-resnet18",
+            ),
+            *("start-gtcrn-bundle", "start-smollm2-bundle"),
+        ),
     ),
 }
 

@@ -69,8 +69,8 @@ def running(plan: Any) -> Call:
     return lambda x: np.asarray(plan.run(x))
 
 
-def resnet(model: Any) -> Any:
-    return jaxrt.Plan(model, "f32[B,H,W,3]")
+def resnet(model: Any, **options: Any) -> Any:
+    return jaxrt.Plan(model, "f32[B,H,W,3]", **options)
 
 
 def minilm(model: Any, **options: Any) -> Any:

@@ -72,6 +72,12 @@ def test_a_target_is_judged_against_the_best_peer():
     assert [Result("size", 2, limit=limit).met for limit in (1, 3, None)] == [False, True, None]
 
 
+def test_the_chart_has_every_loss_beside_the_results_with_a_goal():
+    aimless = [Result("work", value, peers={"peer": 1.0}) for value in (0.5, 1.04, 20)]
+    results = [WIN, LOSS, *aimless, Result("alone", 1)]
+    assert [result.is_charted for result in results] == [True, True, False, False, True, False]
+
+
 @pytest.mark.parametrize(
     ("value", "unit", "text"),
     [(54.26e-6, "s", "54.3 µs"), (0.9997, "s", "1 s"), (269e6, "B", "269 MB"), (0, "B", "0 kB")],

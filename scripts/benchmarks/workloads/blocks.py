@@ -50,7 +50,9 @@ def blocks(options: Options) -> Iterator[Result]:
     }
     inputs = files.noise(8, 1, WIDTH)
     agree({name: [turn(x) for x in inputs] for name, turn in turns.items()})
-    yield Result.of("32 stateful blocks, one turn", race(turns, options, inputs[0]), must=3, goal=10)
+    times, work = race(turns, options, inputs[0]), "32 stateful blocks, one turn"
+    yield Result.of(work, times, "nnx.jit_partial", must=1 / 0.15, goal=1 / 0.05)
+    yield Result.of(work, times, "nnx.jit", "split + jax.jit", must=3)
 
 
 def blocks_memory(options: Options) -> Iterator[Result]:

@@ -22,7 +22,7 @@ import jaxrt.cli
 
 from .. import files, memory
 from ..harness import Disagreement, Options, Skip, in_new_process, race, seconds
-from ..results import Result
+from ..results import LEVEL, Result
 
 TENSOR = (2048, 4096)
 TENSOR_BYTES = 4 * TENSOR[0] * TENSOR[1]
@@ -47,14 +47,22 @@ def _require_same_bits(got: dict[str, Any], want: dict[str, Any]) -> None:
 
 
 def read(options: Options) -> Iterator[Result]:
+    """The peer is several times faster in some processes than in others, so the race is run in many."""
     path = files.download(files.SMOLLM2, "model.safetensors")
+    runs = [in_new_process(_race_readers, path, options) for _ in range(options.size(9, 2))]
+    fastest, *_, slowest = sorted(runs, key=lambda times: times["safetensors.flax"])
+    work = f"Read SmolLM2's {path.stat().st_size / 1e6:.0f} MB, in the peer's"
+    yield Result.of(f"{work} fastest of {len(runs)} runs", fastest, must=LEVEL, goal=2)
+    yield Result.of(f"{work} slowest", slowest)
+
+
+def _race_readers(path: Path, options: Options) -> dict[str, float]:
     readers = {
         "safetensors.flax": lambda: jax.block_until_ready(safetensors.flax.load_file(path)),
         "jaxrt": functools.partial(_load, path, _abstract(path)),
     }
     _require_same_bits(readers["jaxrt"](), readers["safetensors.flax"]())
-    work = f"Read SmolLM2's {path.stat().st_size / 1e6:.0f} MB into JAX arrays"
-    yield Result.of(work, race(readers, options), must=1.5, goal=3)
+    return race(readers, options)
 
 
 def large_checkpoint(options: Options) -> Iterator[Result]:

@@ -7,20 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from .. import files, memory, peers, plain_jax, subjects
-from ..harness import Options, agree, in_new_process, race
+from .. import bundled, files, memory, peers, plain_jax, subjects
+from ..harness import Options, agree, cores, in_new_process, race
 from ..machine import has_bfloat16_products
 from ..results import LEVEL, Result
 
 BUCKETS = {"T": [16, 32, 64, 128]}
+ONNX_RUNTIME = "ONNX Runtime f32"
+TARGET = {"must": LEVEL, "goal": 1 / 0.85}
 
 
 def _model() -> Any:
     return subjects.pretrained(files.model_folder(files.MINILM))
 
 
-def _onnx_runtime() -> peers.Call:
-    return peers.onnx_minilm(files.download(files.MINILM_ONNX, "onnx/model.onnx"))
+def _peers(ids: np.ndarray, precision: str = "f32") -> dict[str, peers.Call]:
+    path = files.download(files.MINILM_ONNX, "onnx/model.onnx")
+    openvino = peers.openvino_minilm(path, ids.shape, precision)
+    return {ONNX_RUNTIME: peers.onnx_minilm(path), f"OpenVINO {precision}": openvino}
 
 
 def _jitted(model: Any) -> peers.Call:
@@ -35,30 +39,37 @@ def _sentences(count: int) -> list[np.ndarray]:
 
 def minilm(options: Options) -> Iterator[Result]:
     model = _model()
-    calls = {
-        "ONNX Runtime": _onnx_runtime(),
-        "jax.jit": _jitted(model),
-        "jaxrt": subjects.encoding(subjects.minilm(model)),
-    }
+    under_jax = {"jax.jit": _jitted(model), "jaxrt": subjects.encoding(subjects.minilm(model))}
     for batch in (1, 16):
         ids = files.text_ids(files.MINILM, batch, 128)
+        calls = (native := _peers(ids)) | under_jax
         agree({name: call(ids) for name, call in calls.items()})
         times, work = race(calls, options, ids), f"MiniLM, {batch}×128 tokens, f32"
-        yield Result.of(work, times, "ONNX Runtime", must=LEVEL, goal=1.3)
+        yield Result.of(work, times, *native, **TARGET)
         yield Result.of(work, times, "jax.jit", must=LEVEL)
 
 
 def minilm_bf16(options: Options) -> Iterator[Result]:
-    calls = {
-        "ONNX Runtime in f32": _onnx_runtime(),
-        "jaxrt": subjects.encoding(subjects.minilm(_model(), compute_dtype="bfloat16")),
-    }
-    must = 1.3 if has_bfloat16_products() else LEVEL
+    ours = subjects.encoding(subjects.minilm(_model(), compute_dtype="bfloat16"))
+    precision, target = (
+        ("bf16", {"must": 1 / 0.9, "goal": 1 / 0.75}) if has_bfloat16_products() else ("f32", TARGET)
+    )
     for batch in (1, 16):
         ids = files.text_ids(files.MINILM, batch, 128)
+        calls = _peers(ids, precision) | {"jaxrt": ours}
         agree({name: call(ids) for name, call in calls.items()}, 0.03)
-        work = f"MiniLM, {batch}×128 tokens, bf16 products"
-        yield Result.of(work, race(calls, options, ids), must=must, goal=2)
+        times, work = race(calls, options, ids), f"MiniLM, {batch}×128 tokens, bf16 products"
+        yield Result.of(work, times, **target)
+        if precision == "bf16":
+            yield Result.of(work, times, ONNX_RUNTIME, must=1.3)
+
+
+def minilm_bundle(options: Options) -> Iterator[Result]:
+    calls = _peers(ids := files.text_ids(files.MINILM, 1, 128))
+    with bundled.written(options, subjects.minilm(_model()), B=1, T=128) as path:
+        calls["jaxrt"] = subjects.encoding(bundled.session(path, cores()))
+        agree({name: call(ids) for name, call in calls.items()})
+        yield Result.of("MiniLM, 1×128 tokens, f32, from a bundle", race(calls, options, ids), **TARGET)
 
 
 def minilm_accuracy(options: Options) -> Iterator[Result]:

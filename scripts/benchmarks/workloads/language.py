@@ -12,11 +12,12 @@ from flax import nnx
 
 import jaxrt
 
-from .. import files, memory, peer_files, peers, plain_jax, subjects
+from .. import bundled, files, memory, peer_files, peers, plain_jax, subjects
 from ..harness import Options, Prepared, agree, race, seconds
 from ..results import LEVEL, Result
 
 PROMPT, REPLY, CAPACITY = 128, 32, 256
+TOKEN_TARGET = {"must": 1 / 0.7, "goal": 1 / 0.55}
 
 # How far logits may be from float32's, by what is rounded. Wrong positions or a wrong cache give over 0.2.
 ROUNDED_TO_16_BITS, ROUNDED_TO_8_BITS = 0.03, 0.12
@@ -77,8 +78,17 @@ def token(options: Options) -> Iterator[Result]:
     agree({name: logits[name] for name in (by_hand, "jaxrt")})
     agree(logits, ROUNDED_TO_16_BITS)
     times, work = _race_tokens(decoders, options), "SmolLM2, one token, 16-bit weights"
-    yield Result.of(work, times, "llama.cpp BF16", "llama.cpp F16", must=LEVEL, goal=1.5)
+    yield Result.of(work, times, "llama.cpp BF16", "llama.cpp F16", **TOKEN_TARGET)
     yield Result.of(work, times, by_hand, must=LEVEL)
+
+
+def token_bundle(options: Options) -> Iterator[Result]:
+    decoders = {f"llama.cpp {kind}": _llama_cpp(options, kind) for kind in ("BF16", "F16")}
+    with bundled.written(options, _pulsed()) as path:
+        decoders["jaxrt"] = bundled.Decoder(path)
+        agree({name: _logits(decoder) for name, decoder in reversed(decoders.items())}, ROUNDED_TO_16_BITS)
+        times = _race_tokens(decoders, options)
+    yield Result.of("SmolLM2, one token, 16-bit weights, from a bundle", times, **TOKEN_TARGET)
 
 
 def token_int8(options: Options) -> Iterator[Result]:

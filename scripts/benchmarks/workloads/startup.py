@@ -1,20 +1,22 @@
 """From a new process to its first result. Each contender imports only what it needs, so imports are local."""
 
 import os
+import pickle
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import PIPE, Popen, check_output
 
 import numpy as np
 
-from .. import files, memory, peers
+from .. import bundled, files, memory, peers
 from ..harness import Disagreement, Options, agree, in_new_process
-from ..results import Result
+from ..results import LEVEL, Result
 
 Start = Callable[[Path], peers.Call]
 CAPACITY = 256
@@ -51,9 +53,74 @@ def _compare(
                 samples[name].append(ended - launched)
         agree(outputs, tolerance)
     times = {name: statistics.median(seconds) for name, seconds in samples.items()}
-    yield Result.of(f"{model}, first result", times, *others)
+    yield Result.of(f"{model}, a live plan's first result", times, *others)
     yield Result(f"{model}, second start", times[again], peers={"the first": times["jaxrt"]}, must=must)
-    yield Result.of(f"{model}, peak memory", peaks, *others, unit="B")
+    yield Result.of(f"{model}, a live plan's peak memory", peaks, *others, unit="B")
+
+
+def _launched(start: Start, path: Path, x: np.ndarray) -> tuple[np.ndarray, float, int]:
+    """The first result of a bare interpreter, its seconds and its peak memory.
+
+    `in_new_process` imports the benchmark too, which takes longer than opening a bundle does.
+    """
+    code = f"""
+import pickle, sys, time
+start, path, x = pickle.load(sys.stdin.buffer)
+y, ended = start(path)(x), time.monotonic()
+from {memory.__name__} import peak
+pickle.dump((y, ended, peak()), sys.stdout.buffer)
+"""
+    environment, given = (
+        os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        pickle.dumps((start, path, x)),
+    )
+    launched = time.monotonic()
+    y, ended, peak = pickle.loads(check_output([sys.executable, "-c", code], input=given, env=environment))
+    return y, ended - launched, peak
+
+
+def _compare_bundle(
+    model: str,
+    x: np.ndarray,
+    starts: dict[str, tuple[Start, Path]],
+    tolerance: float,
+    laps: int,
+    **target: float,
+) -> Iterator[Result]:
+    outputs, samples = {}, defaultdict(list)
+    for lap in range(laps):
+        for name in np.roll(list(starts), -lap).tolist():
+            outputs[name], elapsed, peak = _launched(*starts[name], x)
+            samples[name].append((elapsed, peak))
+        agree(outputs, tolerance)
+    times, peaks = (
+        {name: statistics.median(row[i] for row in samples[name]) for name in starts} for i in (0, 1)
+    )
+    yield Result.of(f"{model}'s bundle, first result", times, **target)
+    yield Result.of(f"{model}'s bundle, peak memory", peaks, unit="B", must=LEVEL)
+
+
+def start_gtcrn_bundle(options: Options) -> Iterator[Result]:
+    from .. import subjects
+
+    (checkpoint, streamed), x = files.gtcrn_files(options), files.noise(1, 1, 257, 2)
+    with bundled.written(options, subjects.pulsed_gtcrn(checkpoint)) as path:
+        starts = {
+            "ONNX Runtime, 1 thread": (partial(peers.onnx_gtcrn, threads=1), streamed),
+            "ONNX Runtime, all cores": (peers.onnx_gtcrn, streamed),
+            "jaxrt": (bundled.pushing, path),
+        }
+        yield from _compare_bundle("GTCRN", x, starts, 1e-3, options.size(LAPS, 1), must=1 / 0.67, goal=2)
+
+
+def start_smollm2_bundle(options: Options) -> Iterator[Result]:
+    from .. import peer_files, subjects
+
+    starts = {"llama.cpp BF16": (_llama_cpp, peer_files.smollm2_gguf(options, "BF16"))}
+    folder, ids = files.model_folder(files.SMOLLM2), files.text_ids(files.SMOLLM2, 1, 20)
+    with bundled.written(options, subjects.pulsed_language_model(folder, CAPACITY)) as path:
+        starts["jaxrt"] = bundled.decoding, path
+        yield from _compare_bundle("SmolLM2", ids, starts, 0.03, options.size(LAPS, 1), must=1, goal=1 / 0.67)
 
 
 def _first_token(folder: Path, cache: str) -> tuple[float, bytes]:
@@ -128,8 +195,7 @@ def start_resnet18(options: Options) -> Iterator[Result]:
     return _compare("ResNet-18", files.noise(1, 224, 224, 3), ours, others)
 
 
-def _llama_cpp(path: Path) -> peers.Call:
-    return peers.LlamaCpp(path, CAPACITY).push
+_llama_cpp = partial(peers.llama_cpp_push, capacity=CAPACITY)
 
 
 def _onnx_resnet(path: Path) -> peers.Call:

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxrt
 
-from .. import files, memory, peer_files, peers, plain_jax
+from .. import bundled, files, memory, peer_files, peers, plain_jax
 from ..harness import Options, agree, race
 from ..results import LEVEL, Result
 from ..subjects import CHANNELS, TCN, pulsed_gtcrn, pulsed_tcn, pushing
@@ -37,8 +37,19 @@ def tcn_pushes(options: Options, pulsed: Any) -> dict[str, peers.Call]:
 
 def tcn(options: Options) -> Iterator[Result]:
     times = race(tcn_pushes(options, pulsed_tcn()), options, files.noise(1, 1, CHANNELS))
-    yield Result.of("TCN, one frame", times, "tract", must=LEVEL, goal=2)
+    yield Result.of("TCN, one frame", times, "tract", must=1 / 0.6, goal=1 / 0.33)
     yield Result.of("TCN, one frame", times, "hand-streamed jax.jit", must=LEVEL)
+
+
+def tcn_bundle(options: Options) -> Iterator[Result]:
+    model, x = TCN(), files.noise(1, 300, CHANNELS)
+    tract = peers.tract_stream(peer_files.tcn_onnx(options, model.layers()))
+    with bundled.written(options, pulsed_tcn()) as path:
+        pushes = {"tract": tract, "jaxrt": bundled.pushing(path)}
+        whole = {"the whole sequence": plain_jax.jitted(model)(x)}
+        agree(whole | {name: _joined(push, x) for name, push in pushes.items()})
+        times = race(pushes, options, x[:, :1].copy())
+    yield Result.of("TCN, one frame, from a bundle", times, must=1 / 0.25, goal=1 / 0.15)
 
 
 def gtcrn_pushes(options: Options, pulsed: Any) -> dict[str, peers.Call]:
