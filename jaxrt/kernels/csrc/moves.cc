@@ -31,7 +31,8 @@ class Windows {
     const Span<int64_t> sizes = call.array("sizes");
     require(0 < rank_ && rank_ <= kMostAxes && sizes.size == rank_, "the window has the wrong rank");
     count = call.input(1).dim(0);
-    require(--axes_.size >= 0 && call.input(1).has_shape({count, axes_.size}), "the starts do not fit the axes");
+    --axes_.size;  // The last is there only because an attribute cannot be empty.
+    require(call.input(1).has_shape({count, axes_.size}), "the starts do not fit the axes");
     for (int64_t axis : axes_) require(0 <= axis && axis < rank_, "an axis is out of range");
     int64_t stride = bytes = item_bytes(whole.dtype());
     for (int64_t axis = rank_ - 1; axis >= 0; --axis) {
@@ -115,7 +116,7 @@ JAXRT_KERNEL(take) {
   const int64_t group = ceil_div(kTaskBytes, windows.bytes);
   call.parallel(ceil_div(windows.count, group), [&](int64_t task) {
     for (int64_t i = task * group; i < std::min(windows.count, (task + 1) * group); ++i) {
-      windows.visit(i, true, [=](int64_t whole, int64_t part, int64_t n) { move(to + part, from + whole, n); });
+      windows.visit(i, true, [=](auto whole, auto part, auto n) { move(to + part, from + whole, n); });
     }
   });
 }
@@ -131,7 +132,7 @@ JAXRT_KERNEL(put) {
   call.once([&] {
     if (old.bytes() != to) std::memmove(to, old.bytes(), length(old));
     for (int64_t i = 0; i < windows.count; ++i) {
-      windows.visit(i, clamp, [=](int64_t whole, int64_t part, int64_t n) { move(to + whole, from + part, n); });
+      windows.visit(i, clamp, [=](auto whole, auto part, auto n) { move(to + whole, from + part, n); });
     }
   });
 }

@@ -14,10 +14,10 @@ from jaxrt.optimize.machine.fusion import is_fusable
 from jaxrt.optimize.rewriter import Rewriter
 
 _EXACT = {*MOVES, *RESHAPES, *LOOKUPS, "split", "iota", "select_n", "real", "imag", "complex", "conj"}
-_PASSES = dict.fromkeys((*_EXACT, *PLAIN, "square", "reduce_sum", "reduce_max"), 1) | {"fft": 8}
+_PASSES = dict.fromkeys((*_EXACT, *PLAIN, "square", "reduce_sum", "reduce_max"), 1) | {"fft": 32}
 """For the operations that are nearly as quick in the machine as in XLA, how often it goes over their data."""
 
-_SPARE = 1 << 14
+_SPARE = 1 << 16
 """Elements. To pass over so many costs about as much as to leave a native call and start another."""
 _WEIGHT_BYTES = 256
 """One more element for so many bytes of weights is lost in the time that it takes to read them."""

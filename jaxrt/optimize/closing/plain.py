@@ -16,6 +16,14 @@ from jaxrt.graph.trace import nested
 from jaxrt.kernels.machine import kind_of
 from jaxrt.optimize.closing.table import expands
 
+_ROUNDED = {
+    "BF16_BF16_F32": (jnp.bfloat16, np.float32),
+    "BF16_BF16_BF16": (jnp.bfloat16, jnp.bfloat16),
+    "F16_F16_F32": (np.float16, np.float32),
+    "F16_F16_F16": (np.float16, np.float16),
+}
+"""For some algorithms of a product, the dtype of its operands and that of its sums."""
+
 
 @expands("optimization_barrier", "sharding_constraint", "reshard", "device_put", "random_clone", "name")
 def _same(operation: Operation, *inputs: Any) -> list[Any]:
@@ -51,6 +59,18 @@ def _mixes_dtypes(operation: Operation) -> bool:
 @expands("mul", *PRODUCTS, when=_mixes_dtypes)
 def _in_one_dtype(operation: Operation, *inputs: Any) -> list[Any]:
     return bind(operation, *(x.astype(operation.outputs[0].dtype) for x in inputs))
+
+
+def _algorithm(product: Operation) -> str:
+    return getattr(product.params["precision"], "name", "")
+
+
+@expands("dot_general", when=lambda operation: _algorithm(operation) in _ROUNDED)
+def _with_rounded_operands(operation: Operation, *inputs: Any) -> Any:
+    """JAX's own attention asks for one of these in 16 bits."""
+    operand, total = _ROUNDED[_algorithm(operation)]
+    (y,) = bind(operation, *(x.astype(operand) for x in inputs), precision=None, preferred_element_type=np.dtype(total))
+    return y.astype(operation.outputs[0].dtype)
 
 
 @expands("select_n", when=lambda operation: len(operation.inputs) != 3 or operation.inputs[0].dtype != bool)

@@ -86,6 +86,17 @@ def test_16_bit_arithmetic_rounds_after_each_operation(rng, dtype):
     check(lambda x, w: jax.nn.softmax(x @ w), x, weights={"w": y}, atol=0.01)
 
 
+def test_a_product_that_names_its_algorithm_rounds_its_operands(rng):
+    x = rng.normal(size=(7, 7)).astype(np.float32)
+    rounded = x.astype(jnp.bfloat16).astype(np.float32)
+    check(
+        lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"),
+        x,
+        reference=lambda _: rounded @ rounded,
+        atol=1e-5,
+    )
+
+
 def test_64_bits_mix_with_narrower_dtypes(rng):
     def work(x, y, n):
         narrow = (x.astype(np.float32) * y).astype(np.float64)

@@ -61,7 +61,7 @@ inline Vec to_int(Vec x) {
 
 inline Vec to_natural(Vec x) {
   constexpr Word kLimit = -2 * Word(std::numeric_limits<Whole>::min());
-  const Bits natural = __builtin_convertvector((x > 0.0f) & (x < kLimit) ? x : Vec{}, Bits);
+  const Bits natural = __builtin_convertvector(((x > 0.0f) & (x < kLimit)) ? x : Vec{}, Bits);
   return Vec(x >= kLimit ? ~Bits{} : natural);
 }
 

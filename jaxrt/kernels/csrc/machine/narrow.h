@@ -16,7 +16,8 @@ template <int kExponent, int kMantissa> class Narrow {
   // How much larger a word's exponent is, for the same number.
   static constexpr Natural kGap = kOwnBias - ((kOne << (kExponent - 1)) - 1);
   static constexpr Natural kLeastNormal = kOne << kMantissa, kSignBit = kLeastNormal << kExponent;
-  static constexpr Natural kInfinity = kSignBit - kLeastNormal, kOwnInfinity = (2 * kOwnBias + 1) << kOwnMantissa;
+  static constexpr Natural kInfinity = kSignBit - kLeastNormal;
+  static constexpr Natural kOwnInfinity = (2 * kOwnBias + 1) << kOwnMantissa;
   static constexpr int kToSign = kBits - 1 - kExponent - kMantissa;
 
   // The word whose last place is worth the least subnormal. Adding it rounds to those.

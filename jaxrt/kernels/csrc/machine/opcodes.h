@@ -27,7 +27,8 @@ struct Opcode {
 #define JAXRT_REDUCING(type, f)                                             \
   JAXRT_BINARY(type, f), {#type "." #f ".down", reduce_down<type::f>, "1b1"}, \
       {#type "." #f ".across", reduce_across<type::f>, "0010"}
-#define JAXRT_NARROW(type) {"encode." #type, map<type::encode>, "1b"}, {"decode." #type, map<type::decode>, "1b"}
+#define JAXRT_NARROW(type) \
+  {"encode." #type, map<type::encode>, "1b"}, {"decode." #type, map<type::decode>, "1b"}
 
 inline constexpr Opcode kOpcodes[] = {
     {"repeat", repeat, "0"},
