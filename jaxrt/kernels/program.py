@@ -21,7 +21,7 @@ class Address(NamedTuple):
 
 
 @dataclass(eq=False)
-class Storage:
+class Slab:
     """The bytes of an array. Until it is linked, a temporary has no `address`."""
 
     nbytes: int
@@ -31,7 +31,7 @@ class Storage:
 class Held(NamedTuple):
     """An array as a kernel sees it."""
 
-    storage: Storage
+    storage: Slab
     shape: tuple[int, ...]
     dtype: Any
 
@@ -43,14 +43,14 @@ class KernelCall(NamedTuple):
     attributes: Mapping[str, Any]
 
 
-def copy(source: Storage, target: Storage) -> KernelCall:
+def copy(source: Slab, target: Slab) -> KernelCall:
     ends = [Held(storage, (source.nbytes,), np.dtype(np.uint8)) for storage in (source, target)]
     return KernelCall("copy", ends[:1], ends[1:], {})
 
 
 def plan_arena(calls: Sequence[KernelCall], start: Address) -> int:
     """Gives each temporary an address from `start` on, and returns the offset at which they end."""
-    blocks: dict[Storage, Buffer] = {}
+    blocks: dict[Slab, Buffer] = {}
     touched = [
         [
             blocks.setdefault(x.storage, Buffer(-(-x.storage.nbytes // 4)))

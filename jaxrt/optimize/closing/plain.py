@@ -69,7 +69,12 @@ def _algorithm(product: Operation) -> str:
 def _with_rounded_operands(operation: Operation, *inputs: Any) -> Any:
     """JAX's own attention asks for one of these in 16 bits."""
     operand, total = _ROUNDED[_algorithm(operation)]
-    (y,) = bind(operation, *(x.astype(operand) for x in inputs), precision=None, preferred_element_type=np.dtype(total))
+    (y,) = bind(
+        operation,
+        *(x.astype(operand) for x in inputs),
+        precision=None,
+        preferred_element_type=np.dtype(total),
+    )
     return y.astype(operation.outputs[0].dtype)
 
 

@@ -56,5 +56,5 @@ def write_file(path: Path, index: np.ndarray, weights: WeightArea) -> None:
         WordWriter().raw(b"JAXRTBDL").add(VERSION, start + weights.nbytes, len(index), start, checksum(index))
     )
     with replacing_file(path) as file:
-        for piece in (header.words(), index, bytes(start - _HEADER - index.nbytes), *weights.pieces()):
-            file.write(piece)
+        file.writelines([header.words().data, index.data, bytes(start - _HEADER - index.nbytes)])
+        file.writelines(weights.pieces())

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrt.graph import Graph, Value, evaluate, struct, trace
-from jaxrt.kernels.program import LINE, Address, Storage, encode, plan_arena
+from jaxrt.kernels.program import LINE, Address, Slab, encode, plan_arena
 from jaxrt.optimize import optimize
 from jaxrt.runtime.bundle.file import WeightArea
 from jaxrt.runtime.compile.link import link
@@ -69,16 +69,16 @@ class RoutineMaker:
         }
         places, end = laid_out([x.nbytes for x in (*graph.inputs, *graph.outputs)])
         known |= {x: Address(_WORK, at) for x, at in zip(graph.inputs, places, strict=False)}
-        storages = {x: Storage(x.nbytes, address) for x, address in known.items()}
+        storages = {x: Slab(x.nbytes, address) for x, address in known.items()}
 
-        def given(x: Value) -> Storage:
+        def given(x: Value) -> Slab:
             if x in storages:
                 return storages[x]
-            return Storage(x.nbytes, Address(_WEIGHTS, self.weights.add(np.asarray(x.constant, x.dtype))))
+            return Slab(x.nbytes, Address(_WEIGHTS, self.weights.add(np.asarray(x.constant, x.dtype))))
 
         inputs, outputs = places[: len(graph.inputs)], places[len(graph.inputs) :]
         wanted = [
-            (y, Storage(y.nbytes, Address(_WORK, at))) for y, at in zip(graph.outputs, outputs, strict=True)
+            (y, Slab(y.nbytes, Address(_WORK, at))) for y, at in zip(graph.outputs, outputs, strict=True)
         ]
         wanted += [(y, storages[graph.state[name]]) for name, y in graph.updates.items()]
         calls = link(graph, given, wanted)

@@ -6,7 +6,7 @@ from typing import Any
 from jaxrt.graph import Graph, Operation, Value
 from jaxrt.graph.kinds import is_reshape
 from jaxrt.kernels.loader import TARGET
-from jaxrt.kernels.program import Held, KernelCall, Storage, copy
+from jaxrt.kernels.program import Held, KernelCall, Slab, copy
 
 
 def is_kernel(operation: Operation) -> bool:
@@ -20,7 +20,7 @@ def keeps_bytes(operation: Operation) -> bool:
 
 
 def link(
-    graph: Graph, given: Callable[[Value], Storage], wanted: Sequence[tuple[Value, Storage]]
+    graph: Graph, given: Callable[[Value], Slab], wanted: Sequence[tuple[Value, Slab]]
 ) -> list[KernelCall]:
     """The calls that put each `wanted` value in its storage. `given` has that of an argument or a constant.
 
@@ -49,7 +49,7 @@ def link(
         if keeps_bytes(operation):
             continue
         inputs = list(map(held, operation.inputs))
-        storages.update((y, homes.get(y) or Storage(y.nbytes)) for y in operation.outputs)
+        storages.update((y, homes.get(y) or Slab(y.nbytes)) for y in operation.outputs)
         for index, result in operation.params["input_output_aliases"]:
             old, y = inputs[index].storage, operation.outputs[result]
             is_ours = old not in arguments or old in targets
@@ -66,7 +66,7 @@ def link(
 
     moves = [(held(x).storage, target) for x, target in wanted if held(x).storage is not target]
     overwritten = {target for _, target in moves}
-    spares = {source: Storage(source.nbytes) for source, _ in moves if source in overwritten}
+    spares = {source: Slab(source.nbytes) for source, _ in moves if source in overwritten}
     calls += (copy(source, spare) for source, spare in spares.items())
     return [*calls, *(copy(spares.get(source, source), target) for source, target in moves)]
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrt.graph import Editor, Graph, Operation, Value, splice, struct
 from jaxrt.kernels.loader import call_named
 from jaxrt.kernels.primitive import CALLS
-from jaxrt.kernels.program import LINE, Address, Storage, encode, plan_arena
+from jaxrt.kernels.program import LINE, Address, Slab, encode, plan_arena
 from jaxrt.runtime.compile.link import is_kernel, keeps_bytes, link
 from jaxrt.runtime.compile.packing import Buffers, Packing, nbytes
 from jaxrt.runtime.placement import Placement
@@ -31,13 +31,13 @@ def as_one_call(graph: Graph, weights: Packing) -> Graph | None:
 
     # The spaces are the weights' buffers, and then the call's operands, its results and the arena.
     places, sizes = weights.places(), list(map(nbytes, weights.buffers.values()))
-    storages = {x: Storage(x.nbytes, Address(*places[name])) for name, x in graph.weights.items()}
+    storages = {x: Slab(x.nbytes, Address(*places[name])) for name, x in graph.weights.items()}
     read = dict.fromkeys((*(x for op in graph.operations for x in op.inputs), *graph.results))
     made = {y for operation in graph.operations for y in operation.outputs}
     operands = [x for x in read if x not in made and x not in storages]
     spaces = [*((size, False) for size in sizes), *((x.nbytes, False) for x in operands)]
-    storages |= {x: Storage(x.nbytes, Address(space, 0)) for space, x in enumerate(operands, len(sizes))}
-    wanted = [(y, Storage(y.nbytes, Address(space, 0))) for space, y in enumerate(graph.results, len(spaces))]
+    storages |= {x: Slab(x.nbytes, Address(space, 0)) for space, x in enumerate(operands, len(sizes))}
+    wanted = [(y, Slab(y.nbytes, Address(space, 0))) for space, y in enumerate(graph.results, len(spaces))]
     aliases, producers = {}, graph.producers()
     for index, (name, new) in enumerate(graph.updates.items()):
         if (old := graph.state[name]) is _overwritten(producers, new) is not new:
