@@ -29,6 +29,8 @@ class Difference(Refusal):
 
 def unforeseen(operation: Operation | None, error: Exception) -> Refusal:
     """The refusal for an error that the pass did not expect, which is kept as its cause."""
+    if isinstance(error, MemoryError):  # It says nothing about the operation.
+        raise error
     refusal = Refusal(
         operation,
         f"jaxrt fails on this use of it, with {_summary(error)}. "
