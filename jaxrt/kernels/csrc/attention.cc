@@ -91,6 +91,9 @@ class Attention {
     g_ = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], call.scalar<float>("scale")};
     require(std::min({g_.queries, g_.keys, g_.depth, g_.value_depth, heads_}) > 0, "a size is not positive");
     require(std::max({g_.queries, g_.keys, g_.depth, g_.value_depth}) <= INT32_MAX, "a size is too large");
+    for (int64_t stride : {g_.q_stride, g_.k_stride, g_.v_stride, g_.out_stride, g_.k_depth_stride}) {
+      require(0 <= stride && stride <= kMostSize, "a stride is out of range");
+    }
     require(g_.mask_queries == 1 || g_.mask_queries == g_.queries, "the mask does not fit the queries");
     require(g_.k_stride == 1 || g_.k_depth_stride == 1, "the keys are contiguous along neither axis");
     require(filled_.size == 1, "each lane needs one count of filled keys");

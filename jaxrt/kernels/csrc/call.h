@@ -60,7 +60,7 @@ inline constexpr int64_t kMostSize = int64_t{1} << 40;
 
 // The product of sizes that a file may have made up.
 inline int64_t times(int64_t a, int64_t b) {
-  int64_t product;
+  int64_t product = 0;
   require(a >= 0 && b >= 0 && !__builtin_mul_overflow(a, b, &product) && product <= kMostSize,
           "a size is out of range");
   return product;
@@ -168,7 +168,7 @@ class Call {
   // Runs task(i, worker) for each i below `count`, where `worker.memory` has `bytes`. Each thread starts on
   // its own run of neighbouring tasks.
   template <class Task> void parallel(int64_t count, int64_t bytes, const Task& task) const {
-    const auto run = [](const void* f, int64_t i, Worker& worker) { (*static_cast<const Task*>(f))(i, worker); };
+    const auto run = [](const void* f, int64_t i, Worker& own) { (*static_cast<const Task*>(f))(i, own); };
     raw_.host->parallel(raw_.host, count, times(bytes, 1), run, &task);
   }
 

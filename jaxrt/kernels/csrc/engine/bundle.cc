@@ -10,6 +10,7 @@
 #include <cinttypes>
 
 #include "engine/errors.h"
+#include "engine/mode.h"
 #include "runtime/kernels.h"
 
 using namespace jaxrt;
@@ -31,7 +32,8 @@ jaxrt_status read(jaxrt_bundle& bundle, const char* data, size_t bytes, const ch
     return fail(JAXRT_BAD_FILE, "%s is not a bundle. Write one with plan.bundle(path).", name);
   }
   if (bytes >= sizeof header && header.version > kVersion) {
-    return fail(JAXRT_BAD_FILE, "%s has format version %" PRId64 ", and this jaxrt reads up to %" PRId64 ". Upgrade jaxrt.",
+    return fail(JAXRT_BAD_FILE,
+                "%s has format version %" PRId64 ", and this jaxrt reads up to %" PRId64 ". Upgrade jaxrt.",
                 name, header.version, kVersion);
   }
   const int64_t size = std::min<uint64_t>(bytes, kMostSize);
@@ -43,7 +45,8 @@ jaxrt_status read(jaxrt_bundle& bundle, const char* data, size_t bytes, const ch
           "its header is wrong");
   bundle.index.resize(header.index_words + 1);
   std::memcpy(bundle.index.data(), data + sizeof header, 8 * header.index_words);
-  require(checksum(bundle.index.data(), header.index_words) == header.index_checksum, "its index has changed");
+  require(checksum(bundle.index.data(), header.index_words) == header.index_checksum,
+          "its index has changed");
   bundle.weights = data + header.weights_offset, bundle.weight_bytes = size - header.weights_offset;
   bundle.instructions = chosen_instructions();
 
@@ -60,7 +63,8 @@ jaxrt_status read(jaxrt_bundle& bundle, const char* data, size_t bytes, const ch
       bundle.most_buffers = std::max(bundle.most_buffers, routine.program.most_buffers());
     }
     for (size_t i = 0; i < variant.inputs.size(); ++i) {
-      require(variant.inputs[i].axis == bundle.variants[0].inputs[i].axis, "its variants differ in their time axes");
+      require(variant.inputs[i].axis == bundle.variants[0].inputs[i].axis,
+              "its variants differ in their time axes");
     }
   }
   require(reader.is_done(), "its index goes on after its end");
@@ -69,8 +73,8 @@ jaxrt_status read(jaxrt_bundle& bundle, const char* data, size_t bytes, const ch
 }
 
 template <class Fill> jaxrt_status open_with(jaxrt_bundle** result, const char* name, const Fill& fill) {
-  *result = nullptr;
   return guarded(name, [&] {
+    const FloatMode mode;
     auto bundle = std::make_unique<jaxrt_bundle>();
     const jaxrt_status status = fill(*bundle);
     if (status == JAXRT_OK) *result = bundle.release();
@@ -82,10 +86,11 @@ jaxrt_status describe(const jaxrt_bundle* bundle, bool is_input, int variant, in
   if (!bundle || !result) return fail(JAXRT_BAD_INPUT, "the bundle or the port is a null pointer.");
   const auto& names = is_input ? bundle->input_names : bundle->output_names;
   if (static_cast<size_t>(variant) >= bundle->variants.size() || static_cast<size_t>(index) >= names.size()) {
-    return fail(JAXRT_BAD_INPUT, "the bundle has no %s %d in a variant %d.", is_input ? "input" : "output", index, variant);
+    return fail(JAXRT_BAD_INPUT, "the bundle has no %s %d in a variant %d.", is_input ? "input" : "output",
+                index, variant);
   }
   const Port& port = (is_input ? bundle->variants[variant].inputs : bundle->variants[variant].outputs)[index];
-  *result = {names[index].data(), port.dtype, static_cast<int>(port.shape.size), {}, static_cast<int>(port.axis), port.delay};
+  *result = {names[index].data(), port.dtype, int(port.shape.size), {}, int(port.axis), port.delay};
   std::copy(port.shape.begin(), port.shape.end(), result->shape);
   return JAXRT_OK;
 }
@@ -97,6 +102,8 @@ jaxrt_bundle::~jaxrt_bundle() {
 }
 
 Rehearsal jaxrt_bundle::rehearse(int threads) const {
+  // Kernels choose their methods by costs in floats, and must choose in a run as they did here.
+  const FloatMode mode;
   Rehearsal host(threads);
   Vector<jaxrt_buffer> room(most_buffers);
   for (const Variant& variant : variants) {
@@ -106,11 +113,13 @@ Rehearsal jaxrt_bundle::rehearse(int threads) const {
 }
 
 jaxrt_status jaxrt_open(const char* path, jaxrt_bundle** result) {
+  if (result) *result = nullptr;
   if (!path || !result) return fail(JAXRT_BAD_INPUT, "the path or the bundle is a null pointer.");
   return open_with(result, path, [&](jaxrt_bundle& bundle) {
     const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat facts {};
     int error = file < 0 || fstat(file, &facts) != 0 ? errno : S_ISDIR(facts.st_mode) ? EISDIR : 0;
+    if (!error && static_cast<uint64_t>(facts.st_size) > SIZE_MAX / 2) error = EFBIG;
     if (!error && facts.st_size > 0) {
       void* mapping = mmap(nullptr, facts.st_size, PROT_READ, MAP_PRIVATE, file, 0);
       if (mapping == MAP_FAILED) error = errno;
@@ -123,9 +132,12 @@ jaxrt_status jaxrt_open(const char* path, jaxrt_bundle** result) {
 }
 
 jaxrt_status jaxrt_open_memory(const void* data, size_t bytes, jaxrt_bundle** result) {
+  if (result) *result = nullptr;
   if (!data || !result) return fail(JAXRT_BAD_INPUT, "the data or the bundle is a null pointer.");
   return open_with(result, "the data", [&](jaxrt_bundle& bundle) {
-    if (reinterpret_cast<uintptr_t>(data) % 8) return fail(JAXRT_BAD_INPUT, "the data must be aligned to 8 bytes.");
+    if (reinterpret_cast<uintptr_t>(data) % 8) {
+      return fail(JAXRT_BAD_INPUT, "the data must be aligned to 8 bytes.");
+    }
     return read(bundle, static_cast<const char*>(data), bytes, "the data");
   });
 }
@@ -133,7 +145,8 @@ jaxrt_status jaxrt_open_memory(const void* data, size_t bytes, jaxrt_bundle** re
 jaxrt_status jaxrt_verify(const jaxrt_bundle* bundle) {
   if (!bundle) return fail(JAXRT_BAD_INPUT, "the bundle is a null pointer.");
   if (checksum(bundle->weights, bundle->weight_bytes / 8) == bundle->weights_checksum) return JAXRT_OK;
-  return fail(JAXRT_BAD_FILE, "the bundle is damaged: its weights have changed. Copy it again, or write it anew.");
+  return fail(JAXRT_BAD_FILE,
+              "the bundle is damaged: its weights have changed. Copy it again, or write it anew.");
 }
 
 void jaxrt_close(jaxrt_bundle* bundle) {
@@ -156,7 +169,7 @@ jaxrt_status jaxrt_output(const jaxrt_bundle* bundle, int variant, int index, ja
 }
 
 size_t jaxrt_output_bytes(const jaxrt_bundle* bundle, int index, int64_t length) {
-  if (!bundle || static_cast<size_t>(index) >= bundle->output_names.size() || length < 0 || length > kMostSize) return 0;
+  if (index < 0 || index >= jaxrt_output_count(bundle) || length < 0 || length > kMostSize) return 0;
   size_t most = 0;
   for (const Variant& variant : bundle->variants) {
     const Port& port = variant.outputs[index];
@@ -167,7 +180,8 @@ size_t jaxrt_output_bytes(const jaxrt_bundle* bundle, int index, int64_t length)
       for (size_t row = 0; row < variant.endings.size(); ++row) {
         if (!variant.endings[row].refusal.empty()) continue;
         const int64_t given = int64_t(row) / bundle->pulse * port.rate - port.delay;
-        frames = std::max(frames, std::clamp<int64_t>(variant.endings[row].outputs[index], 0, kMostSize) - given);
+        frames =
+            std::max(frames, std::clamp<int64_t>(variant.endings[row].outputs[index], 0, kMostSize) - given);
       }
     }
     size_t bytes;

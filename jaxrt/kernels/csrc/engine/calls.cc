@@ -2,6 +2,7 @@
 #include <cinttypes>
 
 #include "engine/errors.h"
+#include "engine/mode.h"
 #include "engine/tensors.h"
 
 namespace jaxrt {
@@ -36,20 +37,31 @@ class Job {
  public:
   Job(jaxrt_session& session, const Variant& variant, const jaxrt_tensor* inputs, jaxrt_tensor* outputs,
       int64_t pulses, int64_t last, const End* end = nullptr, const End* in_lap = nullptr)
-      : session_(session), variant_(variant), pulse_(session.bundle->pulse), inputs_(inputs), outputs_(outputs),
-        start_(session.now.pulses), waiting_(session.now.waiting), pulses_(pulses), last_(last), end_(end),
+      : session_(session),
+        variant_(variant),
+        pulse_(session.bundle->pulse),
+        inputs_(inputs),
+        outputs_(outputs),
+        start_(session.now.pulses),
+        waiting_(session.now.waiting),
+        pulses_(pulses),
+        last_(last),
+        end_(end),
         in_lap_(in_lap) {}
 
   jaxrt_status run() {
     for (size_t i = 0; i < variant_.outputs.size(); ++i) {
-      if (const jaxrt_status status = check_room(session_, variant_.outputs[i], i, outputs_[i], given(i).size())) return status;
+      const jaxrt_status status = check_room(session_, variant_.outputs[i], i, outputs_[i], given(i).size());
+      if (status) return status;
     }
     if (pulses_ > 0 && !variant_.cuts[end_ ? Cuts::kFlush : Cuts::kPush].first(pulses_, 0).routine) {
       return fail(JAXRT_BAD_FILE, "the bundle is damaged: it lacks a step. Write it anew.");
     }
     const FloatMode mode;
     const jaxrt_session::Progress before = session_.now;
-    if (!variant_.faults.empty()) std::memcpy(session_.backup.data(), session_.state.data(), before.variant->state_bytes);
+    if (!variant_.faults.empty()) {
+      std::memcpy(session_.backup.data(), session_.state.data(), before.variant->state_bytes);
+    }
     const bool is_resized = &variant_ != before.variant, is_told = inputs_ && (is_resized || has_news());
     if (is_resized) session_.resize(variant_);
     if (is_told) session_.hold(inputs_);
@@ -58,8 +70,10 @@ class Job {
       session_.now = before;
       return fail(JAXRT_BAD_INPUT, "%s", fault);
     }
-    for (size_t i = 0; i < variant_.outputs.size(); ++i) label(variant_.outputs[i], outputs_[i], given(i).size());
     for (size_t i = 0; inputs_ && i < variant_.inputs.size(); ++i) keep(i, is_told);
+    for (size_t i = 0; i < variant_.outputs.size(); ++i) {
+      label(variant_.outputs[i], outputs_[i], given(i).size());
+    }
     session_.now.pulses += pulses_, ++session_.now.turns;
     session_.now.is_given |= inputs_ != nullptr, session_.now.has_ended = end_ != nullptr;
     return JAXRT_OK;
@@ -76,7 +90,8 @@ class Job {
     const Port& port = variant_.outputs[i];
     if (!port.is_timed()) return {0, 1};
     const int64_t begin = std::max<int64_t>(start_ * port.rate - port.delay, 0);
-    const int64_t end = std::max(std::min((start_ + pulses_) * port.rate - port.delay, end_ ? end_->frames(i) : kAll), begin);
+    const int64_t end =
+        std::max(std::min((start_ + pulses_) * port.rate - port.delay, end_ ? end_->frames(i) : kAll), begin);
     return {end - std::min(end - begin, last_), end};
   }
 
@@ -84,7 +99,9 @@ class Job {
     for (size_t i = 0; i < variant_.inputs.size(); ++i) {
       const Port& port = variant_.inputs[i];
       if (port.is_timed() || !inputs_[i].data) continue;
-      if (!session_.now.is_given || std::memcmp(inputs_[i].data, session_.kept[i].data(), port.bytes(1))) return true;
+      if (!session_.now.is_given || std::memcmp(inputs_[i].data, session_.kept[i].data(), port.bytes(1))) {
+        return true;
+      }
     }
     return false;
   }
@@ -123,8 +140,10 @@ class Job {
   int64_t take(size_t i, Frames to, int64_t first, int64_t count) const {
     const Port& port = variant_.inputs[i];
     const Frames kept{session_.kept[i].data(), port.rate};
-    const Frames chunk = inputs_ ? Frames{static_cast<char*>(inputs_[i].data), inputs_[i].shape[port.axis]} : Frames{};
-    const int64_t waiting = waiting_ * (port.rate / pulse_), old = std::clamp<int64_t>(waiting - first, 0, count);
+    const Frames chunk =
+        inputs_ ? Frames{static_cast<char*>(inputs_[i].data), inputs_[i].shape[port.axis]} : Frames{};
+    const int64_t waiting = waiting_ * (port.rate / pulse_);
+    const int64_t old = std::clamp<int64_t>(waiting - first, 0, count);
     const int64_t fresh = std::clamp<int64_t>(waiting + chunk.count - first - old, 0, count - old);
     copy_frames(port, to, 0, kept, first, old);
     copy_frames(port, to, old, chunk, first + old - waiting, fresh);
@@ -140,7 +159,7 @@ class Job {
       const int64_t real = take(i, to, done * port.rate, stage.used * port.rate);
       // Filler that stays in a cache must be data that the model turns into finite numbers.
       if (end_ || !real) copy_frames(port, to, real, {}, 0, to.count - real);
-      else for (int64_t frame = real; frame < to.count; ++frame) copy_frames(port, to, frame, to, real - 1, 1);
+      else for (int64_t at = real; at < to.count; ++at) copy_frames(port, to, at, to, real - 1, 1);
     }
     for (int64_t i = 0; i < std::min(routine.extra_count, end_ ? in_lap_->lengths() : 1); ++i) {
       const int32_t number = static_cast<int32_t>(end_ ? in_lap_->length(i) : stage.used);
@@ -161,7 +180,8 @@ class Job {
         own = {first + routine.pulses * port.rate - from.count, first + stage.used * port.rate};
       }
       const int64_t begin = std::max(own.begin, all.begin), count = std::min(own.end, all.end) - begin;
-      copy_frames(port, {static_cast<char*>(outputs_[i].data), all.size()}, begin - all.begin, from, begin - own.begin, count);
+      copy_frames(port, {static_cast<char*>(outputs_[i].data), all.size()}, begin - all.begin, from,
+                  begin - own.begin, count);
     }
   }
 
@@ -180,7 +200,8 @@ class Job {
   const End *const end_, *const in_lap_;
 };
 
-jaxrt_status check_call(const jaxrt_session* session, bool is_stream, bool has_inputs, const jaxrt_tensor* outputs) {
+jaxrt_status check_call(const jaxrt_session* session, bool is_stream, bool has_inputs,
+                        const jaxrt_tensor* outputs) {
   if (!session) return fail(JAXRT_BAD_INPUT, "the session is a null pointer.");
   const jaxrt_bundle& bundle = *session->bundle;
   if ((!has_inputs && !bundle.input_names.empty()) || (!outputs && !bundle.output_names.empty())) {
@@ -207,19 +228,24 @@ jaxrt_status jaxrt_run(jaxrt_session* session, const jaxrt_tensor* inputs, jaxrt
   if (const jaxrt_status status = check_call(session, false, inputs, outputs)) return status;
   if (const jaxrt_status status = match(*session, inputs, variant, length)) return status;
   for (size_t i = 0; i < variant->outputs.size(); ++i) {
-    if (const jaxrt_status status = check_room(*session, variant->outputs[i], i, outputs[i], 1)) return status;
+    const jaxrt_status status = check_room(*session, variant->outputs[i], i, outputs[i], 1);
+    if (status) return status;
   }
   const Routine& routine = variant->routines[0];
   char* const work = session->work.data();
   for (size_t i = 0; i < variant->inputs.size(); ++i) {
     const Frames from{static_cast<char*>(inputs[i].data), 1};
-    if (routine.inputs.data[i] >= 0) copy_frames(variant->inputs[i], {work + routine.inputs.data[i], 1}, 0, from, 0, 1);
+    if (routine.inputs.data[i] >= 0) {
+      copy_frames(variant->inputs[i], {work + routine.inputs.data[i], 1}, 0, from, 0, 1);
+    }
   }
   const FloatMode mode;
   session->run(routine);
   for (size_t i = 0; i < variant->outputs.size(); ++i) {
     const Frames to{static_cast<char*>(outputs[i].data), 1};
-    if (routine.outputs.data[i] >= 0) copy_frames(variant->outputs[i], to, 0, {work + routine.outputs.data[i], 1}, 0, 1);
+    if (routine.outputs.data[i] >= 0) {
+      copy_frames(variant->outputs[i], to, 0, {work + routine.outputs.data[i], 1}, 0, 1);
+    }
     label(variant->outputs[i], outputs[i], 1);
   }
   session->now.variant = variant, ++session->now.turns;
@@ -230,14 +256,19 @@ jaxrt_status jaxrt_push(jaxrt_session* session, const jaxrt_tensor* inputs, jaxr
   return jaxrt_push_last(session, inputs, outputs, kAll);
 }
 
-jaxrt_status jaxrt_push_last(jaxrt_session* session, const jaxrt_tensor* inputs, jaxrt_tensor* outputs, int64_t last) {
+jaxrt_status jaxrt_push_last(jaxrt_session* session, const jaxrt_tensor* inputs, jaxrt_tensor* outputs,
+                             int64_t last) {
   const Variant* variant;
   int64_t length;
   if (const jaxrt_status status = check_call(session, true, inputs, outputs)) return status;
-  if (last < 0) return fail(JAXRT_BAD_INPUT, "last is a number of frames, at least 0, and not %" PRId64 ".", last);
+  if (last < 0) {
+    return fail(JAXRT_BAD_INPUT, "last is a number of frames, at least 0, and not %" PRId64 ".", last);
+  }
   if (const jaxrt_status status = match(*session, inputs, variant, length)) return status;
   if (session->frames() + length > variant->limit) {
-    return fail(JAXRT_BAD_INPUT, "the stream has %" PRId64 " frames, and %" PRId64 " more would pass its limit of %" PRId64 ": %s",
+    return fail(JAXRT_BAD_INPUT,
+                "the stream has %" PRId64 " frames, and %" PRId64 " more would pass its limit of %" PRId64
+                ": %s",
                 session->frames(), length, variant->limit, variant->limit_reason.data());
   }
   const int64_t pulse = session->bundle->pulse, total = session->now.waiting + length;
@@ -253,7 +284,8 @@ jaxrt_status jaxrt_flush(jaxrt_session* session, jaxrt_tensor* outputs) {
   const int64_t lapped = variant.lap ? std::max<int64_t>(start / variant.lap - 1, 0) * variant.lap : 0;
   const End end(variant, pulse, length), in_lap(variant, pulse, length - lapped * pulse);
   if (const std::string_view refusal = end.refusal(); !refusal.empty()) {
-    return fail(JAXRT_BAD_INPUT, "a stream cannot end at a length of %" PRId64 ", %s", length, refusal.data());
+    return fail(JAXRT_BAD_INPUT, "a stream cannot end at a length of %" PRId64 ", %s", length,
+                refusal.data());
   }
   int64_t needed = start;
   for (size_t i = 0; i < variant.outputs.size(); ++i) {
@@ -264,8 +296,11 @@ jaxrt_status jaxrt_flush(jaxrt_session* session, jaxrt_tensor* outputs) {
     if (!port.is_timed()) needed = std::max(needed, ceil_div(length, pulse));
     else if (end.frames(i)) needed = std::max(needed, ceil_div(end.frames(i) + port.delay, port.rate));
   }
-  if (needed - start > kLongestFlush) return fail(JAXRT_BAD_FILE, "the bundle is damaged: a flush has no end. Write it anew.");
-  const jaxrt_status status = Job(*session, variant, nullptr, outputs, needed - start, kAll, &end, &in_lap).run();
+  if (needed - start > kLongestFlush) {
+    return fail(JAXRT_BAD_FILE, "the bundle is damaged: a flush has no end. Write it anew.");
+  }
+  const jaxrt_status status =
+      Job(*session, variant, nullptr, outputs, needed - start, kAll, &end, &in_lap).run();
   if (status == JAXRT_OK) session->now.waiting = 0;
   return status;
 }

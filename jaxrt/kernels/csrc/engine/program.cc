@@ -1,5 +1,6 @@
 #include "engine/program.h"
 
+#include "engine/fence.h"
 #include "runtime/kernels.h"
 
 namespace jaxrt {
@@ -72,8 +73,10 @@ Program::Step Program::read_step(Reader& reader, std::string_view instructions) 
       require(spaces_[place.space].writable, "a kernel writes to a weight or an input");
       for (const Place& other : places) {
         const bool apart = other.space != place.space || !other.bytes || !place.bytes ||
-                           other.offset + other.bytes <= place.offset || place.offset + place.bytes <= other.offset;
-        const bool same = other.offset == place.offset && other.bytes == place.bytes && other.dtype == place.dtype;
+                           other.offset + other.bytes <= place.offset ||
+                           place.offset + place.bytes <= other.offset;
+        const bool same =
+            other.offset == place.offset && other.bytes == place.bytes && other.dtype == place.dtype;
         require(apart || same, "a result overlaps another buffer");
       }
     }
@@ -92,14 +95,22 @@ Program::Step Program::read_step(Reader& reader, std::string_view instructions) 
 }
 
 void Program::run(char* const* spaces, jaxrt_buffer* room, jaxrt_host* host) const {
+  const auto each_writable_space = [&](auto mark) {
+    for (size_t i = 0; kHasFences && spaces && i < spaces_.size(); ++i) {
+      if (spaces_[i].writable) mark(spaces[i], spaces_[i].bytes);
+    }
+  };
   for (const Step& step : steps_) {
+    each_writable_space(fence);
     jaxrt_buffer* buffer = room;
     for (const Place& place : step.places) {
       char* data = spaces ? spaces[place.space] + place.offset : nullptr;
+      if (kHasFences && spaces && spaces_[place.space].writable) unfence(data, place.bytes);
       *buffer++ = {data, place.dtype, static_cast<int>(place.shape.size), place.shape.data};
     }
     step.call.run(room, step.inputs, buffer - room - step.inputs, host);
   }
+  each_writable_space(unfence);
 }
 
 }  // namespace jaxrt

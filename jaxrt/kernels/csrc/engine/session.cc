@@ -82,7 +82,9 @@ void jaxrt_session::resize(const Variant& variant) {
   const auto& old = before.variant->leaves;
   const int64_t count = std::min(before.variant->model_leaves, variant.model_leaves);
   char* at = carried.data();
-  for (int64_t i = 0; i < count; at += old[i++].bytes) std::memcpy(at, state.data() + old[i].offset, old[i].bytes);
+  for (int64_t i = 0; i < count; at += old[i++].bytes) {
+    std::memcpy(at, state.data() + old[i].offset, old[i].bytes);
+  }
   initialize(variant);
   at = carried.data();
   for (int64_t i = 0; i < count; at += old[i++].bytes) {
@@ -92,17 +94,21 @@ void jaxrt_session::resize(const Variant& variant) {
 }
 
 jaxrt_status jaxrt_start(jaxrt_bundle* bundle, int threads, jaxrt_session** session) {
+  if (session) *session = nullptr;
   if (!bundle || !session) return fail(JAXRT_BAD_INPUT, "the bundle or the session is a null pointer.");
-  *session = nullptr;
   if (threads < 1 || threads > kMostThreads) {
     return fail(JAXRT_BAD_INPUT, "a session has from 1 to %d threads, and not %d.", kMostThreads, threads);
   }
-  return guarded("a session of this bundle", [&] { return *session = new jaxrt_session(bundle, threads), JAXRT_OK; });
+  return guarded("a session of this bundle",
+                 [&] { return *session = new jaxrt_session(bundle, threads), JAXRT_OK; });
 }
 
 jaxrt_status jaxrt_fork(const jaxrt_session* session, jaxrt_session** fork) {
-  if (!session) return fail(JAXRT_BAD_INPUT, "the session is a null pointer.");
-  if (const jaxrt_status status = jaxrt_start(session->bundle.get(), session->team.threads, fork)) return status;
+  if (fork) *fork = nullptr;
+  if (!session || !fork) return fail(JAXRT_BAD_INPUT, "the session or the fork is a null pointer.");
+  if (const jaxrt_status status = jaxrt_start(session->bundle.get(), session->team.threads, fork)) {
+    return status;
+  }
   const Variant& variant = *session->now.variant;
   (*fork)->now = session->now;
   std::memcpy((*fork)->state.data(), session->state.data(), variant.state_bytes);

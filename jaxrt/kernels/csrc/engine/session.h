@@ -50,11 +50,13 @@ struct Frames {
 };
 
 // Copies `count` frames. With no `from.data`, they are zeros.
-inline void copy_frames(const Port& port, Frames to, int64_t to_first, Frames from, int64_t first, int64_t count) {
+inline void copy_frames(const Port& port, Frames to, int64_t to_first, Frames from, int64_t first,
+                        int64_t count) {
   for (int64_t run = 0; run < port.outer && count > 0 && port.inner > 0; ++run) {
     char* place = to.data + (run * to.count + to_first) * port.inner;
-    if (from.data) std::memmove(place, from.data + (run * from.count + first) * port.inner, count * port.inner);
-    else std::memset(place, 0, count * port.inner);
+    const int64_t bytes = count * port.inner;
+    if (from.data) std::memmove(place, from.data + (run * from.count + first) * port.inner, bytes);
+    else std::memset(place, 0, bytes);
   }
 }
 

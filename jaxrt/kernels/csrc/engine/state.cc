@@ -1,7 +1,9 @@
-// A session's state as bytes. jaxrt/runtime/wire.py does the same for a live plan; docs/bundles.md has the format.
+// A session's state as bytes. jaxrt/runtime/wire.py does the same for a live plan.
+// docs/bundles.md has the format.
 #include <cinttypes>
 
 #include "engine/errors.h"
+#include "engine/mode.h"
 #include "engine/session.h"
 
 using namespace jaxrt;
@@ -21,7 +23,8 @@ struct Header {
 
 constexpr int64_t kChecked = offsetof(Header, identity);
 
-// Calls `leaf(offset in the bytes, piece of the state)` and `input(offset, index, frames)`, and gives the size.
+// Calls `leaf(offset in the bytes, piece of the state)` and `input(offset, index, frames)`.
+// Gives the size.
 template <class Leaf, class Input>
 int64_t lay_out(const jaxrt_bundle& bundle, const Progress& now, const Leaf& leaf, const Input& input) {
   const Variant& variant = *now.variant;
@@ -49,35 +52,48 @@ jaxrt_status restore(jaxrt_session& session, const char* data, size_t bytes) {
   }
   require(bytes >= sizeof header, "it is cut short");
   if (header.version > kVersion) {
-    return fail(JAXRT_BAD_FILE, "the state has format version %" PRId64 ", and this jaxrt reads up to %" PRId64 ". Upgrade jaxrt.",
+    return fail(JAXRT_BAD_FILE,
+                "the state has format version %" PRId64 ", and this jaxrt reads up to %" PRId64
+                ". Upgrade jaxrt.",
                 header.version, kVersion);
   }
-  require(header.version == kVersion && bytes % 8 == 0 && checksum(data + kChecked, (bytes - kChecked) / 8) == header.checksum,
+  require(header.version == kVersion && bytes % 8 == 0 &&
+              checksum(data + kChecked, (bytes - kChecked) / 8) == header.checksum,
           "it is cut short, or has changed");
   const auto is_it = [&](const Variant& variant) { return variant.identity == header.identity; };
   const auto variant = std::find_if(bundle.variants.begin(), bundle.variants.end(), is_it);
   if (variant == bundle.variants.end()) {
-    return fail(JAXRT_BAD_FILE, "the state is of another model, pulse or capacity, or of sizes that the bundle lacks. "
-                                "Use a bundle of the plan that it came from.");
+    return fail(JAXRT_BAD_FILE,
+                "the state is of another model, pulse or capacity, or of sizes that the bundle lacks. "
+                "Use a bundle of the plan that it came from.");
   }
   if (header.weights_identity != bundle.weights_identity) {
-    return fail(JAXRT_BAD_FILE, "the state was saved with other weights. Use a bundle of the plan that it came from.");
+    return fail(JAXRT_BAD_FILE,
+                "the state was saved with other weights. Use a bundle of the plan that it came from.");
   }
-  const Progress now{&*variant, header.turns, header.pulses, header.waiting, header.has_ended != 0, header.is_given != 0};
-  const int64_t pulse = std::max<int64_t>(bundle.pulse, 1), most = variant->limit / pulse + (now.has_ended ? 1 << 24 : 0);
-  require(0 <= now.turns && now.turns < INT64_MAX / 2 && 0 <= now.pulses && now.pulses <= most && 0 <= now.waiting &&
-              now.waiting < pulse && (now.has_ended || now.pulses * pulse + now.waiting <= variant->limit) &&
+  const Progress now{&*variant, header.turns, header.pulses, header.waiting,
+                     header.has_ended != 0, header.is_given != 0};
+  const int64_t pulse = std::max<int64_t>(bundle.pulse, 1);
+  const int64_t most = variant->limit / pulse + (now.has_ended ? 1 << 24 : 0);
+  require(0 <= now.turns && now.turns < INT64_MAX / 2 && 0 <= now.pulses && now.pulses <= most &&
+              0 <= now.waiting && now.waiting < pulse &&
+              (now.has_ended || now.pulses * pulse + now.waiting <= variant->limit) &&
               (bundle.pulse || !now.has_ended),
           "its position is out of range");
-  require(static_cast<uint64_t>(size_of(bundle, now)) == bytes, "it has the wrong size");
+  require(header.size_count == variant->sizes.size && static_cast<uint64_t>(size_of(bundle, now)) == bytes,
+          "it has the wrong size");
 
+  session.initialize(*variant);  // What is not saved must not depend on what the session held.
   session.now = now;
   lay_out(
       bundle, now,
-      [&](int64_t at, const Variant::Piece& leaf) { std::memcpy(session.state.data() + leaf.offset, data + at, leaf.bytes); },
+      [&](int64_t at, const Variant::Piece& leaf) {
+        std::memcpy(session.state.data() + leaf.offset, data + at, leaf.bytes);
+      },
       [&](int64_t at, size_t i, int64_t frames) {
         const Port& port = variant->inputs[i];
-        copy_frames(port, {session.kept[i].data(), port.rate}, 0, {const_cast<char*>(data) + at, frames}, 0, frames);
+        copy_frames(port, {session.kept[i].data(), port.rate}, 0, {const_cast<char*>(data) + at, frames}, 0,
+                    frames);
       });
   const FloatMode mode;
   if (now.is_given) session.hold(nullptr);
@@ -86,22 +102,29 @@ jaxrt_status restore(jaxrt_session& session, const char* data, size_t bytes) {
 
 }  // namespace
 
-size_t jaxrt_state_bytes(const jaxrt_session* session) { return session ? size_of(*session->bundle, session->now) : 0; }
+size_t jaxrt_state_bytes(const jaxrt_session* session) {
+  return session ? size_of(*session->bundle, session->now) : 0;
+}
 
 jaxrt_status jaxrt_save_state(const jaxrt_session* session, void* place, size_t room) {
   if (!session || !place) return fail(JAXRT_BAD_INPUT, "the session or the data is a null pointer.");
   const Progress& now = session->now;
   const Variant& variant = *now.variant;
   const size_t bytes = jaxrt_state_bytes(session);
-  if (room < bytes) return fail(JAXRT_NO_ROOM, "the state needs %zu bytes, and has room for %zu.", bytes, room);
+  if (room < bytes) {
+    return fail(JAXRT_NO_ROOM, "the state needs %zu bytes, and has room for %zu.", bytes, room);
+  }
   char* data = static_cast<char*>(std::memset(place, 0, bytes));
-  Header header{{'J', 'A', 'X', 'R', 'T', 'S', 'T', 'A'}, kVersion, 0, variant.identity, session->bundle->weights_identity,
-                now.turns, now.pulses, now.waiting, now.has_ended, now.is_given && variant.hold, variant.sizes.size};
+  Header header{{'J', 'A', 'X', 'R', 'T', 'S', 'T', 'A'}, kVersion, 0, variant.identity,
+                session->bundle->weights_identity, now.turns, now.pulses, now.waiting, now.has_ended,
+                now.is_given && variant.hold, variant.sizes.size};
   std::memcpy(data, &header, sizeof header);
   std::memcpy(data + sizeof header, variant.sizes.data, 8 * variant.sizes.size);
   lay_out(
       *session->bundle, now,
-      [&](int64_t at, const Variant::Piece& leaf) { std::memcpy(data + at, session->state.data() + leaf.offset, leaf.bytes); },
+      [&](int64_t at, const Variant::Piece& leaf) {
+        std::memcpy(data + at, session->state.data() + leaf.offset, leaf.bytes);
+      },
       [&](int64_t at, size_t i, int64_t frames) {
         const Port& port = variant.inputs[i];
         copy_frames(port, {data + at, frames}, 0, {session->kept[i].data(), port.rate}, 0, frames);

@@ -2,32 +2,14 @@
 
 #include <cstdlib>
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
+#include "engine/fence.h"
+#include "engine/mode.h"
 
 namespace jaxrt {
 namespace {
 
-constexpr int64_t kTouched = 1 << 20;  // So much of a block is backed at once, which is all of a small model's.
-
-#if defined(__x86_64__)
-constexpr uint64_t kOurMode = 0x9fc0;
-uint64_t get_mode() { return _mm_getcsr(); }
-void set_mode(uint64_t mode) { _mm_setcsr(mode); }
-#elif defined(__aarch64__)
-constexpr uint64_t kOurMode = 1 << 24;
-uint64_t get_mode() {
-  uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void set_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-#else
-constexpr uint64_t kOurMode = 0;
-uint64_t get_mode() { return 0; }
-void set_mode(uint64_t) {}
-#endif
+// So much of a block is backed at once, which is all of a small model's.
+constexpr int64_t kTouched = 1 << 20;
 
 }  // namespace
 
@@ -35,11 +17,9 @@ Block::Block(int64_t bytes) : memory_(nullptr, std::free) {
   if (static_cast<uint64_t>(bytes) < SIZE_MAX / 2) memory_.reset(std::calloc(bytes + 64, 1));
   if (!memory_) throw std::bad_alloc();
   data_ = static_cast<char*>(memory_.get()) + (64 - reinterpret_cast<uintptr_t>(memory_.get()) % 64);
+  fence(memory_.get(), bytes + 64), unfence(data_, bytes);
   for (int64_t at = 0; at < std::min(bytes, kTouched); at += 4096) static_cast<volatile char*>(data_)[at] = 0;
 }
-
-FloatMode::FloatMode() : callers_(get_mode()) { set_mode(kOurMode); }
-FloatMode::~FloatMode() { set_mode(callers_); }
 
 Team::Team(const Rehearsal& needs)
     : jaxrt_host{needs.threads, nullptr, nullptr},

@@ -21,16 +21,6 @@ class Block {
   char* data_;
 };
 
-// While it lasts, floats round to nearest, trap on nothing, and flush subnormals to zero, as they do in XLA.
-class FloatMode {
- public:
-  FloatMode();
-  ~FloatMode();
-
- private:
-  uint64_t callers_ = 0;
-};
-
 class Team : public jaxrt_host {
  public:
   explicit Team(const Rehearsal& needs);

@@ -38,7 +38,9 @@ int64_t length_in(const jaxrt_session& session, const Variant& variant, const ja
     }
     if (!port.is_timed()) continue;
     const int64_t frames = shape[port.axis], each = port.rate / session.bundle->pulse;
-    if (frames < 0 || frames > kMostSize || frames % each || (length >= 0 && frames / each != length)) return -1;
+    if (frames < 0 || frames > kMostSize || frames % each || (length >= 0 && frames / each != length)) {
+      return -1;
+    }
     length = frames / each;
   }
   return std::max<int64_t>(length, 0);
@@ -63,12 +65,14 @@ jaxrt_status misfit(const jaxrt_session& session, const jaxrt_tensor* inputs, co
 
 }  // namespace
 
-jaxrt_status match(const jaxrt_session& session, const jaxrt_tensor* inputs, const Variant*& variant, int64_t& length) {
+jaxrt_status match(const jaxrt_session& session, const jaxrt_tensor* inputs, const Variant*& variant,
+                   int64_t& length) {
   const jaxrt_bundle& bundle = *session.bundle;
   variant = session.now.variant;
   for (size_t i = 0; i < variant->inputs.size(); ++i) {
     if (is_as_before(session, variant->inputs[i], inputs[i]) && !session.now.is_given) {
-      return fail(JAXRT_BAD_INPUT, "%s is null, which means as before, but this stream has not been given it yet.",
+      return fail(JAXRT_BAD_INPUT,
+                  "%s is null, which means as before, but this stream has not been given it yet.",
                   bundle.input_names[i].data());
     }
   }
@@ -84,7 +88,8 @@ jaxrt_status match(const jaxrt_session& session, const jaxrt_tensor* inputs, con
     const Port& port = variant->inputs[i];
     if (is_as_before(session, port, inputs[i])) continue;
     size_t bytes;
-    const bool is_huge = __builtin_mul_overflow(port.bytes(1), port.is_timed() ? inputs[i].shape[port.axis] : 1, &bytes);
+    const bool is_huge =
+        __builtin_mul_overflow(port.bytes(1), port.is_timed() ? inputs[i].shape[port.axis] : 1, &bytes);
     if (is_huge || inputs[i].bytes < bytes || (bytes && !inputs[i].data)) {
       return fail(JAXRT_BAD_INPUT, "%s has %s, and its shape needs more.", bundle.input_names[i].data(),
                   inputs[i].data ? "too few bytes" : "no data");
@@ -93,14 +98,15 @@ jaxrt_status match(const jaxrt_session& session, const jaxrt_tensor* inputs, con
   return JAXRT_OK;
 }
 
-jaxrt_status check_room(const jaxrt_session& session, const Port& port, size_t index, const jaxrt_tensor& output,
-                        int64_t frames) {
+jaxrt_status check_room(const jaxrt_session& session, const Port& port, size_t index,
+                        const jaxrt_tensor& output, int64_t frames) {
   size_t bytes;
   if (__builtin_mul_overflow(port.bytes(1), frames, &bytes)) bytes = SIZE_MAX;
   const char* name = session.bundle->output_names[index].data();
   if (bytes && !output.data) return fail(JAXRT_BAD_INPUT, "the data of %s is a null pointer.", name);
   if (bytes < SIZE_MAX && bytes <= output.bytes) return JAXRT_OK;
-  return fail(JAXRT_NO_ROOM, "%s needs %zu bytes, and has room for %zu. jaxrt_output_bytes says what is enough.", name,
+  return fail(JAXRT_NO_ROOM,
+              "%s needs %zu bytes, and has room for %zu. jaxrt_output_bytes says what is enough.", name,
               bytes, output.bytes);
 }
 

@@ -36,7 +36,8 @@ Cuts::Cuts(Reader& reader, const Vector<Routine>& routines) {
   }
 }
 
-Variant::Variant(Reader& reader, const jaxrt_bundle& bundle) : identity(reader.word()), sizes(reader.numbers()) {
+Variant::Variant(Reader& reader, const jaxrt_bundle& bundle)
+    : identity(reader.word()), sizes(reader.numbers()) {
   for (size_t i = 0; i < bundle.input_names.size(); ++i) inputs.emplace_back(reader);
   for (size_t i = 0; i < bundle.output_names.size(); ++i) outputs.emplace_back(reader);
   state_bytes = reader.size();
@@ -71,7 +72,8 @@ Routine Variant::read_routine(Reader& reader, const jaxrt_bundle& bundle) const 
                   reader.between(-1, kMostSize)};
   const Vector<Program::Space>& spaces = routine.program.spaces();
   require(spaces.size() == Routine::kSpaces && !spaces[Routine::kWeights].writable &&
-              spaces[Routine::kWeights].bytes <= bundle.weight_bytes && spaces[Routine::kState].bytes <= state_bytes,
+              spaces[Routine::kWeights].bytes <= bundle.weight_bytes &&
+              spaces[Routine::kState].bytes <= state_bytes,
           "a program has the wrong spaces");
   const int64_t work = spaces[Routine::kWork].bytes;
   require_inside(routine.extra, 4 * routine.extra_count, work);
@@ -92,15 +94,24 @@ Routine Variant::read_routine(Reader& reader, const jaxrt_bundle& bundle) const 
 void Variant::read_stream(Reader& reader, int64_t pulse) {
   limit = reader.between(0, kMostFrames), limit_reason = reader.text();
   lap = reader.between(0, INT32_MAX), regular = reader.size();
-  for (const Port& port : inputs) require(!port.is_timed() || port.rate % pulse == 0, "an input has the wrong rate");
+  for (const Port& port : inputs) {
+    require(!port.is_timed() || port.rate % pulse == 0, "an input has the wrong rate");
+  }
   for (const Vector<Port>* ports : {&inputs, &outputs}) {
-    for (const Port& port : *ports) require(limit / pulse <= kMostFrames / port.rate, "its limit is too high");
+    for (const Port& port : *ports) {
+      require(limit / pulse <= kMostFrames / port.rate, "its limit is too high");
+    }
   }
   const int64_t index = reader.between(-1, static_cast<int64_t>(routines.size()) - 1);
   hold = index < 0 ? nullptr : &routines[index];
+  for (const Port& port : inputs) {
+    require(port.is_timed() || hold, "an input without a time axis has no step");
+  }
   for (int64_t left = reader.count(); left > 0; --left) faults.push_back(reader.text());
   for (const Routine& routine : routines) {
-    if (routine.faults >= 0) require_inside(routine.faults, faults.size(), routine.program.spaces()[Routine::kWork].bytes);
+    if (routine.faults >= 0) {
+      require_inside(routine.faults, faults.size(), routine.program.spaces()[Routine::kWork].bytes);
+    }
   }
   const int64_t rows = reader.count();
   require(rows == std::min(regular + 2 * pulse, limit + 1), "its table of endings has the wrong length");

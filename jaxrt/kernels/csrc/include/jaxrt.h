@@ -13,13 +13,17 @@
  *     jaxrt_close(bundle);
  *
  * Errors. A function that can fail returns JAXRT_OK or a status, and then leaves its session as it was.
+ * A handle that it would have given is NULL, and an output's data may have been written to.
  * The library never aborts, throws or prints.
  *
  * Threads. One bundle serves any number of sessions, on any threads. A session takes one call at a time.
+ * After fork(2), the child must leave alone any session that has threads of its own.
  *
  * Real time. In a session with one thread, jaxrt_run, jaxrt_push, jaxrt_push_last and jaxrt_flush allocate
  * nothing, take no lock and make no system call. The floating-point mode is as it was when they return.
  * Weights are mapped, so the first call that reads one may wait for the disk: jaxrt_verify reads them all.
+ * In a library loaded by dlopen, a thread's first error may allocate room for its text. To do that ahead
+ * of time, call jaxrt_last_error on the thread.
  *
  * Trust. A bundle is data. It is checked when it opens, and cannot reach outside its own buffers.
  * It can still ask for much memory, or loop for long.

@@ -31,10 +31,10 @@ template <size_t N> const jaxrt_kernel* find_in(const Named (&table)[N], std::st
 
 #define JAXRT_DECLARE(name, id) extern const jaxrt_kernel id##_kernel;
 #define JAXRT_NAME(name, id) {name, &id##_kernel},
-#define JAXRT_SET(set)                                  \
-  namespace jaxrt_##set {                               \
-  JAXRT_KERNELS(JAXRT_DECLARE)                          \
-  const Named kTable[] = {JAXRT_KERNELS(JAXRT_NAME)};   \
+#define JAXRT_SET(set)                                    \
+  namespace jaxrt_##set {                                 \
+  JAXRT_KERNELS(JAXRT_DECLARE)                            \
+  constexpr Named kTable[] = {JAXRT_KERNELS(JAXRT_NAME)}; \
   }
 
 JAXRT_SET(portable)
