@@ -26,7 +26,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_library(jaxrt_options INTERFACE)
 target_include_directories(jaxrt_options INTERFACE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
 # Never -ffast-math: NaN and infinity must propagate.
-target_compile_options(jaxrt_options INTERFACE -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
+target_compile_options(jaxrt_options INTERFACE
+  -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 
 # What a program that uses the library needs too.
 add_library(jaxrt_usage INTERFACE)
@@ -42,7 +43,8 @@ endif()
 if(JAXRT_SANITIZE)
   # A rehearsal adds offsets to null pointers, and never follows them.
   target_compile_options(jaxrt_usage INTERFACE
-    -fsanitize=${JAXRT_SANITIZE} -fno-sanitize=pointer-overflow -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+    -fsanitize=${JAXRT_SANITIZE} -fno-sanitize=pointer-overflow -fno-sanitize-recover=all
+    -fno-omit-frame-pointer -O1 -g1)
   target_link_options(jaxrt_usage INTERFACE -fsanitize=${JAXRT_SANITIZE})
 endif()
 
@@ -73,4 +75,10 @@ if(NOT EMSCRIPTEN)
   target_link_libraries(jaxrt_shared PUBLIC jaxrt_usage)
   set_target_properties(jaxrt_shared PROPERTIES OUTPUT_NAME jaxrt LINKER_LANGUAGE CXX)
   add_library(jaxrt::shared ALIAS jaxrt_shared)
+endif()
+
+if(EMSCRIPTEN)
+  add_subdirectory(web)
+elseif(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND EXISTS "${PROJECT_SOURCE_DIR}/examples")
+  add_subdirectory(examples)
 endif()
