@@ -1,0 +1,1 @@
+"""What `scripts/check-native` builds and runs: tiny bundles, and C++ programs that play them."""
