@@ -62,7 +62,7 @@ _HOMES = ("tensor", "record", "formats", "runtime", "weights")
 
 def __getattr__(name: str) -> Any:
     with _explaining_absence(f"jaxrt.{name}"):
-        if name in ("experimental", "models", "native"):
+        if name in ("experimental", "models", "native", "onnx"):
             return importlib.import_module(f"jaxrt.{name}")
         for home in _HOMES if name in __all__ else ():
             if hasattr(module := importlib.import_module(f"jaxrt.{home}"), name):
@@ -71,7 +71,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "experimental", "models", "native"]
+    return [*__all__, "experimental", "models", "native", "onnx"]
 
 
 def _limit_threads(count: str) -> None:

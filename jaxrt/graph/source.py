@@ -34,7 +34,9 @@ def author(module: str | None) -> Literal["python", "library", "user"]:
 
 
 def source(operation: Operation) -> str:
-    """The nearest frame of the user's, as `encoder.py:41 (Encoder.__call__)`, or `""` if there is none."""
+    """Its label, or the nearest frame of the user's, as `encoder.py:41 (Encoder.__call__)`, or else `""`."""
+    if label := label_of(operation):
+        return str(label)
     for frame in user_frames(operation):
         if not any(map(Path(frame.file_name).is_relative_to, _TOOLKITS)):
             return f"{os.path.basename(frame.file_name)}:{frame.line_num} ({frame.function_name})"
@@ -48,7 +50,8 @@ def user_frames(operation: Operation) -> Iterator[Any]:
 
 def is_written(operation: Operation) -> bool:
     """Whether an operation comes from the model's code or from Flax, and not from a pass."""
-    return any(is_users(frame.file_name) or frame.file_name.startswith(_FLAX) for frame in _frames(operation))
+    files = (frame.file_name for frame in _frames(operation))
+    return bool(label_of(operation)) or any(is_users(file) or file.startswith(_FLAX) for file in files)
 
 
 def is_trace(function: str) -> bool:
@@ -60,6 +63,25 @@ def _frames(operation: Operation) -> Iterator[Any]:
     for place in operation.origin:
         frames = place.traceback.frames if place.traceback else ()
         yield from takewhile(lambda frame: not is_trace(frame.function_name), frames)
+
+
+class SourceLabel(str):
+    """A name on JAX's stack of names that stands for a line of code, in a model that is read from a file."""
+
+    layer: str
+
+
+def labelled(text: str, layer: str) -> AbstractContextManager[Any]:
+    """While it is open, what is traced has `text` for its source, and belongs to `layer`."""
+    label = SourceLabel(text)
+    label.layer = layer
+    return source_info_util.extend_name_stack(label)
+
+
+def label_of(operation: Operation) -> SourceLabel | None:
+    """The innermost label that was open when an operation was traced."""
+    names = (scope.name for place in operation.origin for scope in reversed(place.name_stack.stack))
+    return next((name for name in names if isinstance(name, SourceLabel)), None)
 
 
 class _Credit(str):

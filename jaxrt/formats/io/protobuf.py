@@ -22,21 +22,11 @@ class Message:
         self.span = span
         self._integers: dict[int, list[int]] = {}
         self._parts: dict[int, list[Span]] = {}
-        window, start, at = b"", 0, 0
-        while start + at < span.size:
-            if at + _FIELD_HEAD_BYTES > len(window) and start + len(window) < span.size:
-                start, at = start + at, 0
-                window = span.part(start).head(256)
-            tag, at = _varint(window, at)
-            field, wire = divmod(tag, 8)
-            if not field or wire not in _WIRES:
-                raise CheckpointError("it is damaged, or not a checkpoint: it is not valid protobuf")
-            number, at = (_FIXED_SIZES[wire], at) if wire in _FIXED_SIZES else _varint(window, at)
-            if wire == _VARINT:
-                self._integers.setdefault(field, []).append(number)
+        for field, _, value in fields(span):
+            if isinstance(value, int):
+                self._integers.setdefault(field, []).append(value)
             else:
-                self._parts.setdefault(field, []).append(span.part(start + at, number))
-                at += number
+                self._parts.setdefault(field, []).append(value)
 
     def count(self, field: int) -> int:
         """How many messages or strings the field has."""
@@ -71,6 +61,25 @@ class Message:
 
     def messages(self, field: int) -> Iterator["Message"]:
         return map(Message, self._parts.get(field, ()))
+
+
+def fields(span: Span) -> Iterator[tuple[int, int, int | Span]]:
+    """For each field of a message in turn: its number, its offset, and its integer or its bytes."""
+    window, start, at = b"", 0, 0
+    while (offset := start + at) < span.size:
+        if at + _FIELD_HEAD_BYTES > len(window) and start + len(window) < span.size:
+            start, at = offset, 0
+            window = span.part(start).head(256)
+        tag, at = _varint(window, at)
+        field, wire = divmod(tag, 8)
+        if not field or wire not in _WIRES:
+            raise CheckpointError("it is damaged, or not a checkpoint: it is not valid protobuf")
+        number, at = (_FIXED_SIZES[wire], at) if wire in _FIXED_SIZES else _varint(window, at)
+        if wire == _VARINT:
+            yield field, offset, number
+        else:
+            yield field, offset, span.part(start + at, number)
+            at += number
 
 
 def _text(part: Span) -> str:

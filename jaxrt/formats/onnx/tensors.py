@@ -61,10 +61,10 @@ def dense(name: str, tensor: Message, external: Files) -> RawTensor | None:
         raise CheckpointError(f"tensor {name!r} has the unknown ONNX type {kind}")
     dtype = _DTYPES[kind]
     size = RawTensor(name, shape, dtype, bytes).nbytes
-    stored_size = -(-size * _PACKED_BITS.get(kind, 8) // 8)
     data = tensor.part(_RAW_DATA)
     if tensor.integer(_LOCATION):
-        data = _external(name, pairs(tensor, _EXTERNAL_DATA), whole.source.path.parent, stored_size, external)
+        place, folder = pairs(tensor, _EXTERNAL_DATA), whole.source.path.parent
+        data = external_span(name, place, folder, stored_bytes(kind, size), external)
     if data is not None and kind not in _PACKED_BITS:
         return data.tensor(name, shape, dtype)
     if not size:
@@ -87,7 +87,13 @@ def dense(name: str, tensor: Message, external: Files) -> RawTensor | None:
     return RawTensor(name, shape, dtype, decode)
 
 
-def _external(name: str, place: dict[str, str], folder: Path, size: int, files: Files) -> Span:
+def stored_bytes(kind: int, size: int) -> int:
+    """What a file takes for a tensor of `size` bytes in memory, where no element has less than a byte."""
+    return -(-size * _PACKED_BITS.get(kind, 8) // 8)
+
+
+def external_span(name: str, place: dict[str, str], folder: Path, size: int, files: Files) -> Span:
+    """The bytes of a tensor in another file, which must be inside `folder`."""
     path = inside(folder, place["location"])
     if not path.exists():
         raise CheckpointError(

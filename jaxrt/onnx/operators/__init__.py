@@ -1,0 +1,5 @@
+"""The operators, in a file for each family. `jaxrt/onnx/table.py` says how one is written."""
+
+from jaxrt.onnx.operators import basic
+
+__all__ = ["basic"]
