@@ -86,17 +86,18 @@ def _model(
     ends |= {name: ends[name].overridden(spec) for name, spec in specs.items()}
     wanted = demanded(body, ends.keys() - fixed.keys())
     constants = {name: _fixed(ends.pop(name), value) for name, value in fixed.items()}
+    dtypes: dict[str, Any] = {name: ends[name].dtype for name in state}
     variables: dict[str, nnx.Variable[Any]] = {name: nnx.Variable(_zeros(ends.pop(name))) for name in state}
     # Some exporters write every weight as a Constant.
     learned = builder.initializers if _has_weights(builder) else builder.stored.keys()
     for name in body.captures:
         array = file.read(name, builder.stored[name])
         if name in learned and name not in wanted and (kind := _variable_for(name, array)):
-            variables[name] = kind(jax.device_put(narrowed(array)))
+            variables[name], dtypes[name] = kind(jax.device_put(narrowed(array))), array.dtype
         else:
             constants[name] = array
     program = OnnxProgram(
-        _with_arrays(body, file), list(ends.values()), shown, state, constants, _attributes(variables), wanted
+        _with_arrays(body, file), list(ends.values()), shown, state, constants, dtypes, wanted
     )
     return OnnxModel(program, variables)
 
@@ -120,21 +121,6 @@ def _variable_for(name: str, array: np.ndarray) -> type[nnx.Variable[Any]] | Non
     if array.dtype.name in _FLOATS:
         return nnx.Param if array.size and (array.ndim or not _MADE_UP.search(name)) else None
     return nnx.Variable if array.size >= _LEAST_WEIGHT and array.dtype.name not in ("int64", "bool") else None
-
-
-def _attributes(names: Collection[str]) -> dict[str, str]:
-    """A name that the class itself uses gets an underscore after it."""
-    attributes = {}
-    for name in names:
-        attribute = f"value{name}" if name.startswith(("_pytree__", "_object__")) else name
-        while (
-            hasattr(OnnxModel, attribute)
-            or attribute == "_program"
-            or (attribute != name and attribute in names)
-        ):
-            attribute += "_"
-        attributes[name] = attribute
-    return attributes
 
 
 def _fixed(end: End, value: Any) -> Any:

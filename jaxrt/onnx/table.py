@@ -9,10 +9,11 @@ from values to a list of values. An attribute that the signature lacks, or a val
 refused when the model loads. Where an old opset has an input as an attribute, that fills the parameter of
 its name. The result is one value, or a tuple of at least as many as the node uses.
 
-Three keywords are filled in by the interpreter:
+Four keywords are filled in by the interpreter:
 
     outputs  how many outputs the node has, up to the last one that is named
     opset    the version of its domain that the model imports
+    key      a random key of the node's own, new in each call
     xp       `numpy` if the node is computed at trace time, and else `jax.numpy`. Only a function that takes
              this is given NumPy arrays for its `Array`s, so shape arithmetic needs it and nothing else does.
 
@@ -39,13 +40,15 @@ Number = Annotated[Any, "number"]
 """Like `Known`, as one Python number or symbolic size."""
 Setting = Annotated[Any, "setting"]
 """A NumPy array unless it depends on data, and else a JAX array. What is stored for it is no parameter."""
+Either = Annotated[Any, "either"]
+"""A NumPy array if it happens to be known, and else a JAX array."""
 Raw = Annotated[Any, "raw"]
 """Any value, as it is."""
 Shaped = Annotated[Any, "shaped"]
 """Like `Raw`, for a tensor of which only the shape and the dtype are read."""
 
-Role = Literal["array", "known", "ints", "number", "setting", "raw", "shaped"]
-SUPPLIED = ("outputs", "opset", "xp")
+Role = Literal["array", "known", "ints", "number", "setting", "either", "raw", "shaped"]
+SUPPLIED = ("outputs", "opset", "key", "xp")
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -5,18 +5,22 @@ dtype, or `object` if it holds symbolic sizes. Other tensors are JAX arrays, who
 32 bits. A sequence is a list, and an absent input or an empty optional is `None`.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+from jax.extend.core import get_opaque_trace_state
 
 from jaxrt.errors import Error
 
-MAX_KNOWN_BYTES = 1 << 28
-"""The largest value that shape arithmetic may make."""
+MAX_ELEMENTS = 2**32
+"""Of a tensor that a node makes from a shape."""
+MAX_KNOWN_ELEMENTS = 2**25
+"""Of such a tensor, if it is made at trace time."""
 
 
 class OperatorError(Error):
@@ -52,6 +56,25 @@ def is_symbolic(value: Any) -> bool:
 
 def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def is_tracing() -> bool:
+    """Whether this runs under a transformation of JAX's, even if no array at hand shows it."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(here != get_opaque_trace_state())
+
+
+def check_size(shape: Sequence[Any], xp: Any) -> tuple[Any, ...]:
+    """`shape`, unless a few numbers in a file would have `xp` fill all memory."""
+    fixed, limit = [n for n in shape if not is_symbolic(n)], MAX_KNOWN_ELEMENTS if xp is np else MAX_ELEMENTS
+    if min(fixed, default=0) < 0:
+        raise ValueError(f"{list(shape)} is no shape")
+    if math.prod(fixed) > limit:
+        raise OperatorError(
+            f"it would make a tensor of shape {list(shape)}, over the limit of {limit:,} elements."
+        )
+    return tuple(shape)
 
 
 def sizes(items: Iterable[Any]) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from jaxrt.onnx.program.nodes import Body, OnnxNode
-from jaxrt.onnx.program.support import operator_of
+from jaxrt.onnx.program.support import draws, operator_of
 from jaxrt.onnx.table import Role
 
 _DEMANDING = ("known", "ints", "number", "setting")
@@ -14,7 +14,7 @@ def demanded(body: Body, varying: Iterable[str]) -> frozenset[str]:
     nodes = list(body.walk())
     varying = {*varying, *(name for node in nodes for inner in node.bodies for name in inner.inputs)}
     for node in nodes:
-        if not varying.isdisjoint(_sources(node)):
+        if draws(node) or not varying.isdisjoint(_sources(node)):
             varying.update(node.outputs)
     wanted: set[str] = set()
     for node in reversed(nodes):

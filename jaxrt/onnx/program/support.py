@@ -30,6 +30,14 @@ def schema_of(domain: str, kind: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
+def draws(node: OnnxNode) -> bool:
+    return bool((meaning := operator_of(node)) and "key" in meaning.parameters)
+
+
+def is_random(body: Body) -> bool:
+    return any(map(draws, body.walk()))
+
+
 def check_support(body: Body) -> None:
     """Raises one error that lists every fault, with its nodes."""
     faults: dict[str, list[str]] = defaultdict(list)
@@ -37,6 +45,8 @@ def check_support(body: Body) -> None:
         kind = f"{node.domain}.{node.kind}".lstrip(".")
         for fault in _faults(node):
             faults[f"{kind}: {fault}"].append(repr(node.name))
+        if node.bodies and node.kind != "If" and any(map(is_random, node.bodies)):
+            faults[f"{kind}: random numbers in its body are not implemented"].append(repr(node.name))
     if faults:
         lines = [f"  {printable(fault)}, in {_listed(names)}" for fault, names in faults.items()]
         advice = "Export the model without these, or end the graph before them with `outputs=`."
@@ -55,6 +65,8 @@ def _faults(node: OnnxNode) -> Iterator[str]:
         yield "the operator is of a domain that the model does not import"
     elif not node.domain and node.opset > newest:
         yield f"opset {node.opset} is newer than {newest}, the last that jaxrt and the `onnx` package know"
+    elif (node.domain, node.kind) == ("", "Constant"):  # Any other has become a stored tensor.
+        yield "only one value, of numbers, is implemented"
     elif not node.domain and _has_old_meaning(node):
         yield f"its meaning in opset {node.opset} is older than that of opset {OLDEST_OPSET}"
     elif not (meaning or (schema and (schema.has_function or schema.has_context_dependent_function))):
