@@ -48,14 +48,13 @@ JAXRT_SET(avx512)
 bool jaxrt_supports(const char* instructions) {
   const std::string_view name = instructions;
 #if defined(JAXRT_WITH_AVX2)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (name == "avx2") return avx2;
+  if (name == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#endif
 #if defined(JAXRT_WITH_AVX512)
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (name == "avx512") return avx512;
   if (name == "avx512bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
-#endif
 #endif
   return name == "portable";
 }
