@@ -10,7 +10,7 @@ from jaxrt.optimize.closing import closure, constants, costs, expansion, windows
 from jaxrt.optimize.contract import Optimized, Target
 from jaxrt.optimize.machine.fusion import fuse, is_small
 from jaxrt.optimize.rewriter import Pass, Rewriter
-from jaxrt.optimize.rewrites import scans, simplify
+from jaxrt.optimize.rewrites import repeats, scans, simplify
 from jaxrt.optimize.select import (
     attention,
     batch_norm,
@@ -30,6 +30,7 @@ KERNELS = (
     pooling.native_pooling,
     products.native_products,
     attention.native_attention,
+    repeats.drop_repeats,
     norms.native_norms,
     rotary.native_rotations,
     rotary.hold_tables,

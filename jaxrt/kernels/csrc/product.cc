@@ -138,11 +138,15 @@ void read_product(const Call& call, Product& product) {
   }
 }
 
+// Tiles are as even as can be, since a low one is slower for each row.
+int64_t tile_rows(int64_t rows) { return ceil_div(rows, ceil_div(rows, kTileRows)); }
+
 // Stores the rows of x from `first` as tiles.
 void pack_rows(const Product& product, int64_t first, int64_t rows, char* tiles) {
-  for (int64_t r = 0; r < rows; r += kTileRows) {
+  const int64_t step = tile_rows(rows);
+  for (int64_t r = 0; r < rows; r += step) {
     const float* x = product.x + (first + r) * product.depth;
-    const int64_t height = std::min<int64_t>(kTileRows, rows - r);
+    const int64_t height = std::min(step, rows - r);
     char* tile = tiles + r * product.row_bytes();
 #if defined(__AVX512F__)
     if (product.paired) {
@@ -162,7 +166,7 @@ class OpenPanel {
   void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows, BFloat16* expanded) {
     stored_ = matrix.data + panel * matrix.panel_bytes;
     bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = ceil_div(rows, kTileRows);
-    const int pass_count = passes(std::min<int64_t>(rows, kTileRows));
+    const int pass_count = passes(tile_rows(rows));
     lines_ = round_up(ceil_div(bytes_ / chunks_ / 64, tile_count_), pass_count);
     is_streamed_ = matrix.expanding == nullptr ? tile_count_ == 1 : rows <= kFewRows;
     look_ahead_ = kLookAhead + (pass_count > 1 ? kSlab * bytes_ / chunks_ : 0);
@@ -207,14 +211,14 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   }
 
   const int64_t column = panel * kPanel, columns = std::min<int64_t>(kPanel, result.columns - column);
-  const int64_t tile_count = ceil_div(rows, kTileRows);
+  const int64_t step = tile_rows(rows);
   OpenPanel panels[kMaxMatrices];
   for (int m = 0; m < result.matrix_count; ++m) {
     panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, rows,
                    expanded + m * product.chunks * kChunkSize);
   }
-  for (int64_t tile = 0; tile < tile_count; ++tile) {
-    const int64_t r = tile * kTileRows, height = std::min<int64_t>(kTileRows, rows - r);
+  for (int64_t tile = 0, r = 0; r < rows; ++tile, r += step) {
+    const int64_t height = std::min(step, rows - r);
     const Patch out = {result.data + (first + r) * result.columns + column, result.columns};
     prefetch(out, height);
     for (int o = 0; o < result.operand_count; ++o) {
@@ -227,9 +231,9 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
       values[m] = {temporaries[m], kPanel};
     }
     for (int s = 0; s < result.step_count; ++s) {
-      const Step& step = result.steps[s];
+      const auto& [op, left, right] = result.steps[s];
       steps[s] = s + 1 < result.step_count ? Patch{temporaries[kMaxMatrices + s], kPanel} : out;
-      apply(step.op, steps[s], values[step.left], values[step.right], height, columns);
+      apply(op, steps[s], values[left], values[right], height, columns);
     }
   }
 }

@@ -32,7 +32,8 @@ def native_products(editor: Rewriter, products: list[Operation]) -> None:
     for operation in products:
         if (linear := matrices.find_linear(editor, operation)) and _is_large(editor, linear):
             siblings.setdefault((linear.x, linear.contracted), []).append(linear)
-    streamed = sum(weight.size for weight in editor.graph.weights.values()) > forms.UNCACHED
+    read = {linear.matrix.source for linears in siblings.values() for linear in linears}
+    streamed = sum(weight.size for weight in read) > forms.UNCACHED
     taken: set[Operation] = set()
     for linears in siblings.values():
         chains = []

@@ -16,7 +16,7 @@ from jaxrt.optimize.patterns.moves import Move, replay, undo
 from jaxrt.optimize.rewriter import Rewriter
 
 UNCACHED = 1 << 24
-"""Elements. A model with more streams its weights from memory, which takes longer than expanding them."""
+"""Elements. Products that read more stream them from memory, which takes longer than expanding them."""
 
 _SAMPLE = 4096
 

@@ -156,6 +156,12 @@ _CELL = [*several(2, 4, 4, scale=0.5), normal(4)]
 
 BLOCKS = {
     "equal operations": Block("simplify", twice, several(2, 8, 8), [], large=False),
+    "a mask for every head": Block(
+        "drop_repeats",
+        lambda x, y: jnp.where(jnp.broadcast_to(x, (4, 4, 4)) > 0, y, 1.0).transpose(1, 0, 2)[:, :1] + 1,
+        [normal(4), normal(1, 4, 1)],
+        [],
+    ),
     "work on weights": Block(
         "fold_weights",
         lambda x, a, b: (x * jnp.exp(a).T + (a @ b).sum(0)) * jnp.exp(b).T,
