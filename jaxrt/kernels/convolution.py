@@ -1,4 +1,4 @@
-"""Convolution and pooling in float32, on channels-last arrays with one to three spatial axes."""
+"""Convolution and pooling of float32, channels-last arrays with one to three spatial axes."""
 
 import math
 from collections.abc import Sequence
@@ -44,19 +44,30 @@ class _Work:
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
 
+def is_depthwise(inputs: int, groups: int) -> bool:
+    """Whether a convolution with so many `inputs` in each group keeps its channels apart."""
+    return inputs == 1 and groups > 1
+
+
 def pack(kernel: Any, groups: int) -> Any:
-    """Lays out a NumPy or JAX kernel `[*taps, inputs / groups, outputs]` for `convolve`."""
+    """Lays out a NumPy or JAX kernel `[*taps, inputs / groups, outputs]` for `convolve`.
+
+    It is float32, or bfloat16 unless it `is_depthwise`. csrc/convolution/problem.h describes the layouts.
+    """
     *_, inputs, outputs = kernel.shape
-    if inputs == 1 and groups > 1:
+    if is_depthwise(inputs, groups):
         return kernel.reshape(-1, outputs)
     grouped = kernel.reshape(-1, groups, outputs // groups)
-    if spare := -(outputs // groups) % PANEL:
-        grouped = kernel.__array_namespace__().pad(grouped, ((0, 0), (0, 0), (0, spare)))
-    return grouped.reshape(len(grouped), groups, -1, PANEL).transpose(1, 2, 0, 3)
+    pair = 2 if kernel.dtype == jnp.bfloat16 else 1
+    rows, spare = -len(grouped) % pair, -(outputs // groups) % PANEL
+    if rows or spare:
+        grouped = kernel.__array_namespace__().pad(grouped, ((0, rows), (0, 0), (0, spare)))
+    panels = grouped.reshape(len(grouped) // pair, pair, groups, -1, PANEL).transpose(2, 3, 0, 4, 1)
+    return panels if pair == 2 else panels[..., 0]
 
 
 def unpack(packed: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The kernel of that shape which `pack` was given."""
+    """The float32 kernel of that shape which `pack` was given."""
     if packed.ndim == 2:
         return packed.reshape(shape)
     groups, _, rows, _ = packed.shape
@@ -75,7 +86,8 @@ def convolve(
 ) -> jax.Array:
     """`clip(convolution * scale + bias + residual, *bounds)` of `x [batch, *space, inputs]`.
 
-    `scale` and `bias` are `[outputs]`, and `residual` has the shape of the result.
+    `scale` and `bias` are `[outputs]`, and `residual` has the shape of the result. Weights
+    of bfloat16 allow a processor with a bfloat16 product to round `x` too. Sums stay in float32.
     """
     depthwise = packed.ndim == 2
     if depthwise and (copies := len(bias) // x.shape[-1]) > 1:

@@ -1,4 +1,4 @@
-// Convolution and pooling in float32, channels last. jaxrt/kernels/convolution.py gives the contracts.
+// Convolution and pooling of float32, channels last. jaxrt/kernels/convolution.py gives the contracts.
 #include <limits>
 
 #include "convolution/channelwise.h"
@@ -14,7 +14,22 @@ JAXRT_KERNEL(convolve) {
   const Convolution conv(call);
   if (call.output(0).size() == 0) return;
   const Direct direct(conv);
-  winograd::suits(conv) ? winograd::run(call, conv, direct) : direct.run(call);
+  if (!winograd::applies(conv)) return direct.run(call);
+  const double plain = double(conv.window.pixels()) * conv.depth * conv.outputs / (conv.paired() ? 2 : 1);
+  const double fours = winograd::cost<winograd::Fours>(conv);
+#ifdef FORCE
+  extern int force;
+  if (force == 1) return direct.run(call);
+  if (force == 2) return winograd::run<winograd::Fours>(call, conv, direct);
+  if constexpr (kMayPair) if (force == 3) return winograd::run<winograd::Twos>(call, conv, direct);
+#endif
+  if constexpr (kMayPair) {
+    // With an odd number of inputs, pairs would straddle the taps.
+    if (conv.paired() && conv.inputs % 2 == 0 && winograd::cost<winograd::Twos>(conv) < std::min(plain, fours)) {
+      return winograd::run<winograd::Twos>(call, conv, direct);
+    }
+  }
+  fours < plain ? winograd::run<winograd::Fours>(call, conv, direct) : direct.run(call);
 }
 
 JAXRT_KERNEL(depthwise) {

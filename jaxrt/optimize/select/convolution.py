@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrt.graph import Operation, Value, struct
-from jaxrt.kernels.convolution import FAMILY, MAX_AXES, PANEL, Slide, convolve, pack, unpack
+from jaxrt.kernels.convolution import FAMILY, MAX_AXES, PANEL, Slide, convolve, is_depthwise, pack, unpack
+from jaxrt.kernels.product import has_bfloat16_products
+from jaxrt.optimize.contract import Target
 from jaxrt.optimize.patterns.channels import find_affine, other_operand, per_channel
 from jaxrt.optimize.patterns.values import scalar
 from jaxrt.optimize.rewriter import Rewriter
@@ -125,18 +127,25 @@ def _replace(editor: Rewriter, convolution: Operation, tail: _Tail) -> None:
         return y.transpose(np.argsort(_channels_last(y_axes)))
 
     if ahead := editor.is_static(kernel):
+        narrow = _rounds(editor.target) and not is_depthwise(shape[-2], groups)
+        dtype = jnp.dtype(jnp.bfloat16 if narrow else jnp.float32)
         kernel = editor.derive(
-            f"panels{order}/{groups}",
-            partial(_packed, order, groups),
+            f"{'bfloat16 ' * narrow}panels{order}/{groups}",
+            partial(_packed, order, groups, dtype),
             kernel,
-            like=jax.eval_shape(packed, struct(kernel)),
-            restore=partial(_unpacked, order, shape),
+            like=jax.eval_shape(lambda kernel: packed(kernel.astype(dtype)), struct(kernel)),
+            restore=None if narrow else partial(_unpacked, order, shape),
         )
     editor.replace(tail.result, run, x, kernel, *extras.values())
 
 
-def _packed(order: tuple[int, ...], groups: int, kernel: Any) -> Any:
-    return pack(np.asarray(kernel).transpose(order), groups)
+def _rounds(target: Target) -> bool:
+    """Whether to store kernels in bfloat16. A bundle cannot know whether its processor will gain from that."""
+    return target.compute_dtype == "bfloat16" and (target.closed or has_bfloat16_products())
+
+
+def _packed(order: tuple[int, ...], groups: int, dtype: Any, kernel: Any) -> Any:
+    return pack(np.asarray(kernel).astype(dtype, copy=False).transpose(order), groups)
 
 
 def _unpacked(order: tuple[int, ...], shape: tuple[int, ...], panels: Any) -> Any:

@@ -27,11 +27,12 @@ class Direct {
 
   // The floats that `compute` works in.
   int64_t room(int64_t pixels, int64_t strips) const {
-    return pixels * (kStride + kStrip * (patches_.chunks() == 1 ? 1 : strips));
+    return widened() + pixels * (kStride + kStrip * (patches_.chunks() == 1 ? 1 : strips));
   }
 
-  // Writes some strips of a group, for ranges of at most kMostPixels pixels in all. `rows` is its `room`.
-  void compute(Span<Range> ranges, int64_t group, Range strips, float* rows) const {
+  // Writes some strips of a group, for ranges of at most kMostPixels pixels in all.
+  void compute(Span<Range> ranges, int64_t group, Range strips, float* room) const {
+    float* rows = room + widened();
     const float* x = conv_.x + group * conv_.inputs;
     Patches::Segment segments[kMostPixels], *end = segments;
     int64_t pixels[kMostPixels], count = 0;
@@ -53,19 +54,25 @@ class Direct {
       }
       for (int64_t s = strips.begin; s < strips.end; ++s) {
         float* sums = rows + count * kStride + (s - strips.begin) * sum_stride;
-        const Strip strip = conv_.strip(group, s, patches_.rows(chunk));
+        Strip strip = conv_.strip(group, s, patches_.rows(chunk));
+        if (conv_.form == Form::kWidened) strip = widen(strip, copies.depth, room);
         const Strip next = s + 1 < strips.end
                                ? conv_.strip(group, s + 1, patches_.rows(chunk))
                                : conv_.strip(group, strips.begin, patches_.rows(chunk < last ? chunk + 1 : 0));
-        multiply<kStride>(rows, count, strip, sums, chunk > 0, next, [&](int first, int size) {
+        const auto done = [&](int first, int size) {
           if (chunk == last) write(pixels + first, size, group, s, sums + first * kStrip);
-        });
+        };
+        conv_.paired() ? multiply<kStride, kMayPair>(rows, count, strip, sums, chunk > 0, next, done)
+                       : multiply<kStride>(rows, count, strip, sums, chunk > 0, next, done);
       }
     }
   }
 
  private:
   static constexpr int kStride = Patches::kStride;
+
+  // The floats for a chunk of a strip whose weights are widened.
+  int64_t widened() const { return conv_.form == Form::kWidened ? Patches::kMostDepth * kStrip : 0; }
 
   void write(const int64_t* pixels, int count, int64_t group, int64_t strip, const float* sums) const {
     const Output output = conv_.output;  // A copy, which no store can alias.

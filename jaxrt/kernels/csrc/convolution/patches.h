@@ -8,7 +8,7 @@ namespace jaxrt::windows {
 // Cuts a patch into chunks, each short enough for a strip of its weights to stay in the first cache.
 class Patches {
  public:
-  static constexpr int kMostDepth = 160;
+  static constexpr int kMostDepth = 160;               // In floats, or in pairs.
   static constexpr int kStride = kMostDepth + kPanel;  // With room for a last, whole vector.
 
   // Neighbours in a row of the output. If none reads padding, `corner` is where the first window starts.
@@ -30,15 +30,15 @@ class Patches {
   // A chunk of a patch in two forms: tap by tap, and, for a window that reads no padding, as the fewest
   // copies counted from its corner.
   struct Chunk {
-    Tap taps[kMostDepth];
-    Run runs[kMostDepth];
-    int tap_count, run_count;
+    Tap taps[kMostDepth << kMayPair];
+    Run runs[kMostDepth << kMayPair];
+    int tap_count, run_count, depth;
   };
 
   explicit Patches(const Convolution& conv)
       : conv_(conv),
         window_(conv.window),
-        chunk_rows_(round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth)), kPanel)) {
+        chunk_rows_(round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth << conv.paired())), kPanel)) {
     for (int a = 0; a < kAxes; ++a) {
       interior_[a] = window_.axes[a].interior();
       has_interior_ &= interior_[a].size() > 0;
@@ -71,7 +71,7 @@ class Patches {
       if (++w == axes[2].taps) w = 0, ++h;
       if (h == axes[1].taps) h = 0, ++d;
     }
-    chunk.tap_count = taps, chunk.run_count = runs;
+    chunk.tap_count = taps, chunk.run_count = runs, chunk.depth = rows.size();
   }
 
   // Writes the segments of a range of pixels from `to` on, and returns their end.
@@ -93,8 +93,22 @@ class Patches {
 
   // Fills one row, kStride from the last, for each pixel of a segment.
   void gather(const Chunk& chunk, const float* x, const Segment& segment, float* rows) const {
+    if constexpr (kMayPair) {
+      if (conv_.paired()) return gather_as(chunk, x, segment, reinterpret_cast<BFloat16*>(rows));
+    }
+    gather_as(chunk, x, segment, rows);
+  }
+
+ private:
+  template <class X> static constexpr int kPerRow = kStride * sizeof(float) / sizeof(X);
+
+  template <class X> void gather_as(const Chunk& chunk, const float* x, const Segment& segment, X* rows) const {
     const Axis columns = window_.axes[2];
     const int64_t channels = conv_.channels, count = segment.count;
+    // What completes a last pair meets a weight of zero, and so must not be a NaN.
+    if (std::is_same_v<X, BFloat16> && chunk.depth % 2) {
+      for (int64_t p = 0; p < count; ++p) rows[p * kPerRow<X> + chunk.depth] = {};
+    }
     if (const float* corner = segment.corner) {
       for (const Run run : Span<Run>{chunk.runs, chunk.run_count}) {
         copy(run, count, rows, [=](int64_t p) { return corner + p * columns.stride * channels; });
@@ -110,13 +124,12 @@ class Patches {
     }
   }
 
- private:
   // Copies a run from source(p) to each row p. A null source is padding. Whole vectors are stored,
   // so what follows the run in a row must be written after it.
-  template <class Source> JAXRT_INLINE static void copy(const Run run, int64_t count, float* rows, Source source) {
+  template <class X, class Source> JAXRT_INLINE static void copy(const Run run, int64_t count, X* rows, Source source) {
     const int64_t whole = (run.count - 1) / kFloats * kFloats, rest = run.count - whole;
     for (int64_t p = 0; p < count; ++p) {
-      float* to = rows + p * kStride + run.to;
+      X* to = rows + p * kPerRow<X> + run.to;
       const float* from = source(p);
       for (int64_t i = 0; i < whole; i += kFloats) store(to + i, from ? load(from + run.from + i) : Vec{});
       store(to + whole, from ? load(from + run.from + whole, rest) : Vec{});

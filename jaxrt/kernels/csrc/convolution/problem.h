@@ -7,10 +7,21 @@
 
 namespace jaxrt::windows {
 
-// The weights are [groups, panels, taps * inputs, kPanel].
+// How a convolution multiplies.
+enum class Form {
+  kExact,    // The weights are floats.
+  kWidened,  // They are bfloat16, and become floats as they are used.
+  kPaired,   // They are bfloat16, and the input is rounded too, for the processor's own product.
+};
+
+inline constexpr bool kMayPair = kFloats == 16;
+
+// Float weights are [groups, panels, taps * inputs, kPanel]. In bfloat16 two neighbouring rows are interleaved,
+// [groups, panels, taps * inputs / 2, kPanel, 2], so that a pair takes the place of a float.
 struct Convolution {
   Window window;
   Output output;
+  Form form;
   const float *x, *weights;
   int64_t channels, groups;
   int64_t inputs, outputs, panels, depth;  // Of one group.
@@ -18,8 +29,11 @@ struct Convolution {
   explicit Convolution(const Call& call)
       : window(call, call.input(0), call.output(0)),
         output(call),
+        form(!call.input(1).holds<BFloat16>()           ? Form::kExact
+             : kMayPair && jaxrt_supports("avx512bf16") ? Form::kPaired
+                                                        : Form::kWidened),
         x(call.input(0).data<float>()),
-        weights(call.input(1).data<float>()),
+        weights(narrow() ? static_cast<const float*>(call.input(1).bytes()) : call.input(1).data<float>()),
         channels(call.input(0).dim(-1)),
         groups(call.input(1).dim(0)) {
     require(groups > 0 && channels > 0, "there are no input channels");
@@ -28,15 +42,24 @@ struct Convolution {
     outputs = output.channels / groups;
     panels = ceil_div(outputs, kPanel);
     depth = times(window.taps, inputs);
-    require(call.input(1).has_shape({groups, panels, depth, kPanel}), "the weights do not fit the input and output");
+    require(narrow() ? call.input(1).has_shape({groups, panels, stored(depth), kPanel, 2})
+                     : call.input(1).has_shape({groups, panels, depth, kPanel}),
+            "the weights do not fit the input and output");
   }
+
+  bool narrow() const { return form != Form::kExact; }
+  bool paired() const { return kMayPair && form == Form::kPaired; }
+
+  // The rows of a panel that hold so many rows of the weights.
+  int64_t stored(int64_t rows) const { return narrow() ? ceil_div(rows, 2) : rows; }
 
   int64_t strips() const { return ceil_div(panels, kStripPanels); }
 
+  // Some rows of the weights as they are stored. The first must be an even one.
   Strip strip(int64_t group, int64_t strip, Range rows) const {
-    const int64_t panel = strip * kStripPanels;
-    return {weights + ((group * panels + panel) * depth + rows.begin) * kPanel,
-            std::min<int64_t>(kStripPanels, panels - panel), rows.size(), depth * kPanel};
+    const int64_t panel = strip * kStripPanels, stride = stored(depth) * kPanel;
+    return {weights + (group * panels + panel) * stride + stored(rows.begin) * kPanel,
+            std::min<int64_t>(kStripPanels, panels - panel), stored(rows.size()), stride};
   }
 };
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "bfloat16.h"
 #include "call.h"
-#include "simd.h"
 
 namespace jaxrt::windows {
 
@@ -16,17 +16,35 @@ inline constexpr int kStrip = kStripPanels * kPanel;
 // The rows whose sums fit in registers, beside a row of weights and one input.
 inline constexpr int kRows = std::min(12, (kRegisters - 1) / (kStrip / kFloats) - 1);
 
-// Weights [panels, depth, kPanel], with the panels `stride` apart.
+// Weights [panels, depth, kPanel], with the panels `stride` apart. Each is a float, or a pair of bfloat16.
 struct Strip {
   const float* data;
   int64_t panels, depth, stride;
 };
 
+// The first or the second bfloat16 of each pair.
+JAXRT_INLINE Vec widen(Vec pairs, bool second) { return Vec(Bits(pairs) << (second ? 0 : 16) & 0xffff0000u); }
+
+// Writes a strip of pairs as floats, and returns the first `depth` rows of those.
+inline Strip widen(const Strip pairs, int64_t depth, float* room) {
+  float* to = room;
+  for (int64_t panel = 0; panel < pairs.panels; ++panel) {
+    const float* from = pairs.data + panel * pairs.stride;
+    for (int64_t row = 0; row < pairs.depth; ++row, from += kPanel, to += 2 * kPanel) {
+      JAXRT_UNROLL for (int c = 0; c < kPanel; c += kFloats) {
+        const Vec both = load(from + c);
+        store(to + c, widen(both, false)), store(to + kPanel + c, widen(both, true));
+      }
+    }
+  }
+  return {room, pairs.panels, depth, 2 * pairs.depth * kPanel};
+}
+
 namespace strip_detail {
 
 // Large weights come from main memory, which keeps up only if it is asked early and evenly.
 // So each step also prefetches from `next`, and moves on by `pace` floats.
-template <int kStride, int kPanels, int kCount>
+template <int kStride, bool kPaired, int kPanels, int kCount>
 void multiply_rows(const float* rows, const Strip& strip, float* sums, bool add, const Strip& next, int64_t pace) {
   constexpr int kPerPanel = kPanel / kFloats, kVectors = kPanels * kPerPanel;
   Vec sum[kCount][kVectors] = {};
@@ -39,8 +57,13 @@ void multiply_rows(const float* rows, const Strip& strip, float* sums, bool add,
     }
     JAXRT_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * next_stride, 0, 2);
     JAXRT_UNROLL for (int r = 0; r < kCount; ++r) {
-      const Vec x = splat(rows[r * kStride]);
-      JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] += x * w[v];
+      if constexpr (kPaired) {
+        const Bits x = Bits{} + read_as<uint32_t>(rows + r * kStride);
+        JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] = add_pair_products(sum[r][v], x, Bits(w[v]));
+      } else {
+        const Vec x = splat(rows[r * kStride]);
+        JAXRT_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] += x * w[v];
+      }
     }
   }
   JAXRT_UNROLL for (int r = 0; r < kCount; ++r) {
@@ -51,21 +74,22 @@ void multiply_rows(const float* rows, const Strip& strip, float* sums, bool add,
   }
 }
 
-template <int kStride, int kPanels, int... kCounts>
+template <int kStride, bool kPaired, int kPanels, int... kCounts>
 constexpr auto by_count(std::integer_sequence<int, kCounts...>) {
-  return std::array{multiply_rows<kStride, kPanels, kCounts + 1>...};
+  return std::array{multiply_rows<kStride, kPaired, kPanels, kCounts + 1>...};
 }
 
 }  // namespace strip_detail
 
 // Sets sums[count, kStrip] to rows[count, depth] @ strip, or adds that. The rows are kStride apart.
 // Calls done(first, count) as rows are finished, and brings `next` into the cache meanwhile.
-template <int kStride, class Done>
+// If `kPaired`, each element of both sides is a pair of bfloat16.
+template <int kStride, bool kPaired = false, class Done>
 JAXRT_INLINE void multiply(const float* rows, int count, const Strip& strip, float* sums, bool add, Strip next,
                            const Done& done) {
   static constexpr auto kCounts = std::make_integer_sequence<int, kRows>();
-  static constexpr auto kNarrow = strip_detail::by_count<kStride, 1>(kCounts);
-  static constexpr auto kWide = strip_detail::by_count<kStride, kStripPanels>(kCounts);
+  static constexpr auto kNarrow = strip_detail::by_count<kStride, kPaired, 1>(kCounts);
+  static constexpr auto kWide = strip_detail::by_count<kStride, kPaired, kStripPanels>(kCounts);
   const auto& by_size = strip.panels == 1 ? kNarrow : kWide;
   // Even blocks, since a last one of a row or two would wait on its own sums.
   const int blocks = ceil_div(count, kRows), least = count / blocks, longer = count % blocks;

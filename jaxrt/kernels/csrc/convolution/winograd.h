@@ -1,9 +1,10 @@
-// A 3×3 convolution in tiles of 4×4 outputs, with a quarter of the multiplications.
+// A 3×3 convolution in tiles: of 4×4 outputs in floats, with a quarter of the multiplications, or of 2×2 in
+// bfloat16, with four ninths.
 //
-// The weights are transformed as they are used. Stored that way they would be four times as large,
+// The weights are transformed as they are used. Stored that way they would be up to four times as large,
 // and reading them would take longer than this does.
 //
-// A tile mixes all 36 of its inputs, so a NaN or a huge value would spoil outputs whose windows do not
+// A large tile mixes all 36 of its inputs, so a NaN or a huge value would spoil outputs whose windows do not
 // hold it. Such a tile is left to the direct method, as is any whose results are not finite.
 #pragma once
 
@@ -12,12 +13,12 @@
 
 namespace jaxrt::windows::winograd {
 
-inline int64_t count_tiles(const Window& window) {
+template <class Tiling> int64_t count_tiles(const Window& window) {
+  constexpr int kTile = Tiling::kTile;
   return window.images * ceil_div(window.axes[1].outputs, kTile) * ceil_div(window.axes[2].outputs, kTile);
 }
 
-// Whether the method applies to a convolution, and is the faster one.
-inline bool suits(const Convolution& conv) {
+inline bool applies(const Convolution& conv) {
   const Axis* axes = conv.window.axes;
   const auto fits = [](const Axis& axis) {
     const int64_t padding_after = axis.outputs + 2 - axis.padding - axis.inputs;
@@ -25,29 +26,38 @@ inline bool suits(const Convolution& conv) {
            axis.padding <= 2 && padding_after <= 2;
   };
   const bool flat = axes[0].inputs == 1 && axes[0].outputs == 1 && axes[0].taps == 1 && axes[0].padding == 0;
-  if (conv.groups != 1 || !flat || !fits(axes[1]) || !fits(axes[2])) return false;
+  return conv.groups == 1 && conv.inputs <= 4096 && flat && fits(axes[1]) && fits(axes[2]);
+}
+
+// The time that tiles take, counted in multiply-adds of floats.
+template <class Tiling> double cost(const Convolution& conv) {
   // A transform costs about as much as this many more tiles, inputs and outputs would.
   constexpr double kMoreTiles = 5, kMoreChannels = 10;
-  const double products = kPoints * (count_tiles(conv.window) + kMoreTiles) *
-                          (round_up(conv.inputs, kFloats) + kMoreChannels) * (conv.outputs + kMoreChannels);
-  return conv.inputs <= 4096 && products < double(conv.window.pixels()) * conv.depth * conv.outputs;
+  constexpr double kSpan = Tiling::kTile + 2, kAtOnce = sizeof(float) / sizeof(typename Tiling::Element);
+  return kSpan * kSpan / kAtOnce * (count_tiles<Tiling>(conv.window) + kMoreTiles) *
+         (round_up(conv.inputs, kFloats) + kAtOnce * kMoreChannels) * (conv.outputs + kMoreChannels);
 }
 
 // Some tiles, for some strips of output channels.
-class Task {
+template <class Tiling> class Task {
+  using Element = typename Tiling::Element;
+  static constexpr bool kPaired = std::is_same_v<Element, BFloat16>;
+
  public:
-  static constexpr int kMostTiles = 48;
-  static constexpr int kChunk = 64;  // The input channels whose weights are transformed together.
+  static constexpr int kTile = Tiling::kTile, kSpan = kTile + 2, kPoints = kSpan * kSpan;
+  static constexpr int kMostTiles = kPaired ? 60 : 48;
+  // The input channels whose weights are transformed together, and the floats that they take.
+  static constexpr int kChunk = 64, kChannels = kChunk << kPaired;
 
   // The floats that a task of that size works in.
   static int64_t room(const Convolution& conv, const Direct& direct, int64_t tiles, int64_t strips) {
-    const int64_t inputs = ceil_div(conv.inputs, kChunk) * (tiles * kChunk + kSkew), sums = tiles * kStrip + kSkew;
+    const int64_t inputs = ceil_div(conv.inputs, kChannels) * (tiles * kChunk + kSkew), sums = tiles * kStrip + kSkew;
     return kPoints * (kWeightStride + sums + inputs) + round_up(conv.inputs, kPanel) +
            direct.room(Direct::kMostPixels, strips);
   }
 
   Task(const Convolution& conv, const Direct& direct, Range tiles, Range strips, float* room)
-      : conv_(conv), direct_(direct), tiles_(tiles), strips_(strips), chunks_(ceil_div(conv.inputs, kChunk)),
+      : conv_(conv), direct_(direct), tiles_(tiles), strips_(strips), chunks_(ceil_div(conv.inputs, kChannels)),
         input_stride_(tiles.size() * kChunk + kSkew), sum_stride_(tiles.size() * kStrip + kSkew) {
     weights_ = room;
     sums_ = weights_ + kPoints * kWeightStride;
@@ -76,7 +86,7 @@ class Task {
   }
 
  private:
-  static constexpr int kSkew = 16;  // Keeps the 36 points out of one set of the cache.
+  static constexpr int kSkew = 16;  // Keeps the points out of one set of the cache.
   static constexpr int kWeightStride = kChunk * kStrip + kSkew;
   // A tile's sum of squares may be this many times that of a pixel. On even data it is 36 times.
   static constexpr float kMostContrast = 2048;
@@ -107,24 +117,25 @@ class Task {
     }
     Vec squares[kSpan] = {};
     const auto transform = [&](int64_t c, int64_t count) JAXRT_INLINED {
-      float* to = inputs_ + c / kChunk * kPoints * stride + slot * kChunk + c % kChunk;
-      Six half[kSpan];
+      float* to = inputs_ + c / kChannels * kPoints * stride + slot * kChunk + (c % kChannels >> kPaired);
+      Line<kSpan> half[kSpan];
       JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) {
-        Six d;
+        Line<kSpan> d;
         JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) d[j] = load(from[i][j] + c, count), squares[j] += d[j] * d[j];
-        half[i] = from_inputs(d);
+        half[i] = Tiling::from_inputs(d);
       }
       JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
-        const Six v = from_inputs({half[0][j], half[1][j], half[2][j], half[3][j], half[4][j], half[5][j]});
-        JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) store(to, v[i]), to += stride;
+        const Line<kSpan> v = Tiling::from_inputs(column(half, j));
+        JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) store(reinterpret_cast<Element*>(to), v[i]), to += stride;
       }
     };
     int64_t c = 0;
     for (; c + kFloats <= channels; c += kFloats) transform(c, kFloats);
     if (c < channels) transform(c, channels - c);
+    if (kTile == 2) return true;
 
     // Each output's window holds one of the four middle pixels, or the nearest one inside the image.
-    const float total = reduce_sum(squares[0] + squares[1] + squares[2] + squares[3] + squares[4] + squares[5]);
+    const float total = sum_of(squares);
     const int64_t last_row = rows.inputs - 1 + rows.padding - top;
     const int64_t last_column = columns.inputs - 1 + columns.padding - left;
     for (int64_t i : {2, 3}) {
@@ -136,6 +147,12 @@ class Task {
     return true;
   }
 
+  template <size_t kCount> JAXRT_INLINE static float sum_of(const Vec (&parts)[kCount]) {
+    Vec sum = parts[0];
+    JAXRT_UNROLL for (size_t i = 1; i < kCount; ++i) sum += parts[i];
+    return reduce_sum(sum);
+  }
+
   static float sum_of_squares(const float* values, int64_t count) {
     Vec sum = {};
     for (int64_t i = 0; i < count; i += kFloats) {
@@ -145,41 +162,69 @@ class Task {
     return reduce_sum(sum);
   }
 
-  // The weights of the first tap, for a strip and a chunk of the input channels.
-  Strip first_tap(int64_t strip, int64_t chunk) const {
-    return conv_.strip(0, strip, {chunk * kChunk, std::min(conv_.inputs, (chunk + 1) * kChunk)});
+  Range channels(int64_t chunk) const { return {chunk * kChannels, std::min(conv_.inputs, (chunk + 1) * kChannels)}; }
+
+  // Calls put(point, ...) with the transform of each filter, whose nine taps are tap(0) to tap(8).
+  template <class Put, class... Tap> JAXRT_INLINE static void transform_filters(Put put, Tap... tap) {
+    const auto across = [](auto tap) JAXRT_INLINED {
+      std::array<Line<kSpan>, 3> half;
+      JAXRT_UNROLL for (int i = 0; i < 3; ++i) half[i] = Tiling::from_taps(tap(3 * i), tap(3 * i + 1), tap(3 * i + 2));
+      return half;
+    };
+    const auto down = [&](const auto&... half) JAXRT_INLINED {
+      JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
+        JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) {
+          put(j * kSpan + i, Tiling::from_taps(half[0][j], half[1][j], half[2][j])[i]...);
+        }
+      }
+    };
+    down(across(tap)...);
   }
 
-  void transform_weights(const Strip taps) const {
-    const int64_t tap = conv_.inputs * kPanel;
+  // Fills `weights_` for a strip and some input channels, and returns its first point.
+  __attribute__((noinline)) Strip transform_weights(int64_t strip, Range rows) const {
+    const Strip taps = conv_.strip(0, strip, rows);
+    const int64_t inputs = conv_.inputs, depth = rows.size() >> kPaired;
     for (int64_t panel = 0; panel < taps.panels; ++panel) {
       const float* from = taps.data + panel * taps.stride;
       float* to = weights_ + panel * kChunk * kPanel;
-      for (const float* end = from + taps.depth * kPanel; from != end; from += kFloats, to += kFloats) {
-        Six half[3];
-        JAXRT_UNROLL for (int i = 0; i < 3; ++i) {
-          half[i] = from_taps(load(from + 3 * i * tap), load(from + (3 * i + 1) * tap), load(from + (3 * i + 2) * tap));
+      const auto put = [&](int point, auto... u) JAXRT_INLINED {
+        store(reinterpret_cast<Element*>(to + point * kWeightStride), u...);
+      };
+      if constexpr (kPaired) {
+        const auto* halves = reinterpret_cast<const BFloat16*>(from);
+        for (int64_t row = 0; row < depth; ++row, halves += 2 * kPanel, to += kPanel) {
+          transform_filters(put, [=](int tap) JAXRT_INLINED { return load(halves + tap * inputs * kPanel); },
+                            [=](int tap) JAXRT_INLINED { return load(halves + (tap * inputs + 1) * kPanel); });
         }
-        JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
-          const Six u = from_taps(half[0][j], half[1][j], half[2][j]);
-          JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) store(to + (j * kSpan + i) * kWeightStride, u[i]);
+      } else if (conv_.narrow()) {
+        for (int64_t i = 0; i < depth * kPanel; i += kFloats, to += kFloats) {
+          transform_filters(put, [=](int tap) JAXRT_INLINED {
+            const uint64_t row = tap * inputs + i / kPanel;
+            return widen(load(from + row / 2 * kPanel + i % kPanel), row % 2);
+          });
+        }
+      } else {
+        for (const float* end = from + depth * kPanel; from != end; from += kFloats, to += kFloats) {
+          transform_filters(put, [=](int tap) JAXRT_INLINED { return load(from + tap * inputs * kPanel); });
         }
       }
     }
+    return {weights_, taps.panels, depth, kChunk * kPanel};
   }
 
   void multiply_chunk(int64_t strip, int64_t chunk, int tiles) const {
-    const Strip taps = first_tap(strip, chunk);
-    const Strip next = chunk + 1 < chunks_ ? first_tap(strip, chunk + 1)
-                                           : first_tap(std::min(strip + 1, strips_.end - 1), 0);
-    transform_weights(taps);
-    for (int point = 0; point < kPoints; ++point) {
-      // Each point prefetches a quarter of one of the nine taps.
-      const int64_t quarter = ceil_div(next.depth, 4), row = point / 4 * conv_.inputs + point % 4 * quarter;
-      multiply<kChunk>(inputs_ + (chunk * kPoints + point) * input_stride_, tiles,
-                       {weights_ + point * kWeightStride, taps.panels, taps.depth, kChunk * kPanel},
-                       sums_ + point * sum_stride_, chunk > 0,
-                       {next.data + row * kPanel, next.panels, quarter, next.stride}, [](int, int) {});
+    const Strip next = chunk + 1 < chunks_ ? conv_.strip(0, strip, channels(chunk + 1))
+                                           : conv_.strip(0, std::min(strip + 1, strips_.end - 1), channels(0));
+    Strip weights = transform_weights(strip, channels(chunk));
+    for (int point = 0; point < kPoints; ++point, weights.data += kWeightStride) {
+      // Each point prefetches a part of one of the nine taps.
+      constexpr int kParts = kPoints / 9;
+      const int64_t part = ceil_div(next.depth, kParts), tap = std::min(point / kParts, 8);
+      const int64_t row = conv_.stored(tap * conv_.inputs) + point % kParts * part;
+      multiply<kChunk, kPaired>(inputs_ + (chunk * kPoints + point) * input_stride_, tiles, weights,
+                                sums_ + point * sum_stride_, chunk > 0,
+                                {next.data + row * kPanel, next.panels, part, next.stride}, [](int, int) {});
     }
   }
 
@@ -191,21 +236,21 @@ class Task {
     Vec poison[kTile] = {};
     for (int64_t c = 0; c < count; c += kFloats) {
       const float* from = sums_ + slot * kStrip + c;
-      std::array<Vec, kTile> half[kSpan];
+      Line<kTile> half[kSpan];
       JAXRT_UNROLL for (int j = 0; j < kSpan; ++j) {
-        Six m;
+        Line<kSpan> m;
         JAXRT_UNROLL for (int i = 0; i < kSpan; ++i) m[i] = load(from), from += stride;
-        half[j] = restore(m);
+        half[j] = Tiling::restore(m);
       }
       for (int i = 0; i < tile.height; ++i) {
-        const auto y = restore({half[0][i], half[1][i], half[2][i], half[3][i], half[4][i], half[5][i]});
+        const auto y = Tiling::restore(column(half, i));
         JAXRT_UNROLL for (int j = 0; j < kTile; ++j) {
           poison[j] += 0.0f * y[j];
           if (j < tile.width) output.write(tile.corner.index + i * width + j, first + c, y[j], count - c);
         }
       }
     }
-    return reduce_sum(poison[0] + poison[1] + poison[2] + poison[3]) == 0;
+    return sum_of(poison) == 0;
   }
 
   void compute_directly(const Tile* tiles, int count, Range strips) const {
@@ -233,9 +278,10 @@ class Task {
   float* patches_;  // The room of the direct method.
 };
 
-inline void run(const Call& call, const Convolution& conv, const Direct& direct) {
-  const int64_t tiles = count_tiles(conv.window), strips = conv.strips();
-  const int64_t threads = threads_for(call, double(tiles) * kPoints * conv.inputs * conv.outputs);
+template <class Tiling> void run(const Call& call, const Convolution& conv, const Direct& direct) {
+  using Task = Task<Tiling>;
+  const int64_t tiles = count_tiles<Tiling>(conv.window), strips = conv.strips();
+  const int64_t threads = threads_for(call, double(tiles) * Task::kPoints * conv.inputs * conv.outputs);
   const Grid grid = Grid::choose(tiles, Task::kMostTiles, strips, strips, threads);
   const int64_t floats = Task::room(conv, direct, ceil_div(tiles, grid.row_parts), ceil_div(strips, grid.strip_parts));
   call.parallel(grid.tasks(), 4 * floats, [&](int64_t i, Worker& worker) {

@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "bfloat16.h"
 #include "product/panel.h"
 
 namespace jaxrt::products {
@@ -38,23 +39,6 @@ struct Prefetch {
     for (int i = 0; i < lines; ++i, next += 64) __builtin_prefetch(next, 0, 2);
   }
 };
-
-#if defined(__AVX512F__)
-// These two need "avx512bf16". As assembly, they spare the family a fourth build.
-JAXRT_INLINE Vec add_pair_products(Vec sum, Bits a, Bits b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-
-using jaxrt::store;
-JAXRT_INLINE void store(BFloat16* to, Vec x) {
-  __m256i rounded;
-  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
-  std::memcpy(to, &rounded, sizeof rounded);
-}
-#else
-Vec add_pair_products(Vec sum, Bits a, Bits b);
-#endif
 
 // A vector of a strip's row, at the depth `odd` past the even depth that `w` points to.
 template <class W> JAXRT_INLINE Vec load_weights(const W* w, int odd, int v) {
@@ -193,13 +177,6 @@ template <class X, class W, int... kIndex> constexpr Tiles make_tiles(std::integ
 // The loop for each number of rows, from 1 up. A compact panel has them only for few.
 template <class X, class W> inline constexpr Tiles kTiles = make_tiles<X, W>(
     std::make_integer_sequence<int, std::is_same_v<W, CompactReader> ? kFewRows : kTileRows>());
-
-// The nearest bfloat16, as the processor's own conversion gives it: ties go to even, and subnormals to zero.
-JAXRT_INLINE Vec round_to_bfloat16(Vec x) {
-  const Bits bits = Bits(x), nearest = bits + 0x7fff + (bits >> 16 & 1);
-  const Bits normal = (bits & 0x7f800000) == 0 ? bits & 0x80000000u : nearest;
-  return Vec((x != x ? bits | 0x00400000 : normal) & 0xffff0000u);
-}
 
 // Stores `rows` rows of x as one tile, and if `kRound` with the precision of bfloat16.
 template <bool kRound, class X> void pack_tile(const float* x, int64_t rows, int64_t depth, X* tile) {
