@@ -98,6 +98,8 @@ def refusal(operation: Operation, outer: Operation) -> LackingError:
         lacks, way = "the engine has no `jax.Ref`", "Pass arrays in and out"
     elif operation.effects or operation.kind.endswith("callback") or operation.kind == "ffi_call":
         lacks, way = "a bundle cannot call code outside itself", "Take the call out of the model"
+    elif operation.kind in ("eigh", "svd"):
+        lacks, way = "the engine's vectors could differ from JAX's in their signs", "Use the values alone"
     elif any(x.size >= MOST_WORDS for x in values):
         lacks, way = f"the engine takes arrays of under {MOST_WORDS:,} elements", "Use smaller sizes"
     elif operation.kind in RULES or operation.kind.startswith("random_"):

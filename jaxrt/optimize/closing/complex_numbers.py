@@ -163,6 +163,9 @@ def _direction(operation: Operation, z: Pair) -> Pair:
 _FORMULAS: dict[str, Any] = {
     "square": lambda z: z * z,
     "rsqrt": lambda z: 1 / lax.sqrt(z),
+    "tan": lambda z: -1j * lax.tanh(1j * z),
+    "sinh": lambda z: -1j * lax.sin(1j * z),
+    "cosh": lambda z: lax.cos(1j * z),
     "logistic": lambda z: 1 / (1 + lax.exp(-z)),
     "pow": lambda z, w: jnp.where(w == 0, 1, jnp.where((z == 0) & (w.real > 0), 0, lax.exp(w * lax.log(z)))),
 }

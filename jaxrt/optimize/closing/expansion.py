@@ -21,11 +21,13 @@ from jaxrt.optimize.closing import (  # noqa: F401 (rules)
     functions,
     indices,
     keys,
+    layers,
     linear_algebra,
     plain,
 )
 from jaxrt.optimize.closing.closure import is_kernel, refusal
 from jaxrt.optimize.closing.loops import REBUILT
+from jaxrt.optimize.closing.spectra import without_unused_vectors
 from jaxrt.optimize.closing.table import EXPANSIONS, PAIRED, Pair, is_complex, is_paired, part_dtype
 from jaxrt.optimize.rewriter import Rewriter
 from jaxrt.tensor.keys import unwrap_key
@@ -33,7 +35,7 @@ from jaxrt.tensor.keys import unwrap_key
 
 def expand(editor: Rewriter) -> None:
     """Afterwards no operation computes on complex numbers or keys. Keys come and go as their uint32 data."""
-    graph, walk = editor.graph, _Walk()
+    graph, walk = without_unused_vectors(editor.graph), _Walk()
 
     def entered(x: Value) -> Value:
         if not is_paired(x) or not x.size:
@@ -129,7 +131,7 @@ def _rule(operation: Operation) -> Callable[..., Any] | None:
 def _paired_rule(operation: Operation) -> Callable[..., Any] | None:
     has_pairs = _has_pairs(operation)
     if operation.kind in REBUILT:
-        bodies = [prune(body(inner)) for inner in nested(operation.params)]
+        bodies = [_body(inner) for inner in nested(operation.params)]
         if has_pairs or any(_would_change(inner) for graph in bodies for inner in graph.operations):
             return partial(REBUILT[operation.kind], operation, _function)
     return partial(PAIRED[operation.kind], operation) if has_pairs and operation.kind in PAIRED else None
@@ -142,7 +144,7 @@ def _would_change(operation: Operation) -> bool:
 
 def _function(jaxpr: Any) -> Callable[..., list[Any]]:
     """A body, expanded, as a function that takes and gives arrays and pairs."""
-    graph, walk = prune(body(jaxpr)), _Walk()
+    graph, walk = _body(jaxpr), _Walk()
     for x in filter(is_paired, graph.inputs):
         walk.new[x] = Pair(*(Value(jax.core.ShapedArray(x.shape, part_dtype(x.dtype))) for _ in Pair._fields))
     walk.visit(graph.operations)
@@ -150,6 +152,10 @@ def _function(jaxpr: Any) -> Callable[..., list[Any]]:
     outputs, tree = jax.tree.flatten(list(map(walk.read, graph.outputs)))
     flat = prune(Graph.of(inputs, walk.operations, outputs))
     return lambda *arguments: jax.tree.unflatten(tree, call(flat, *jax.tree.leaves(arguments)))
+
+
+def _body(jaxpr: Any) -> Graph:
+    return without_unused_vectors(prune(body(jaxpr)))
 
 
 def _has_pairs(operation: Operation) -> bool:

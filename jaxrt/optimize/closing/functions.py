@@ -24,6 +24,9 @@ _SHIFT = 8
 """The gamma function's asymptotic series are summed this far to the right, where they are exact enough."""
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
+_BESSEL_FAR, _BESSEL_TERMS = 20, 36
+"""Where the asymptotic series takes over from the power series, and enough terms of each for float64."""
+
 
 def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
     total = coefficients[0]
@@ -32,7 +35,11 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
     return total
 
 
-@expands("erf_inv", "lgamma", "digamma", "reduce_precision", when=lambda op: op.inputs[0].dtype.itemsize == 2)
+def _is_narrow(operation: Operation) -> bool:
+    return bool(operation.inputs[0].dtype.itemsize == 2)
+
+
+@expands("erf_inv", "lgamma", "digamma", "bessel_i0e", "bessel_i1e", "reduce_precision", when=_is_narrow)
 def _in_float32(operation: Operation, x: Any) -> Any:
     return bind(operation, x.astype(np.float32))[0].astype(x.dtype)
 
@@ -74,6 +81,19 @@ def _digamma(operation: Operation, x: Any) -> Any:
     y = lax.log(far) - 0.5 / far - series - sum(1 / (z + n) for n in range(_SHIFT))
     y = jnp.where(x < 0.5, y - math.pi / lax.tan(math.pi * (x - jnp.round(x))), y)
     return jnp.where((x <= 0) & (x == jnp.floor(x)), np.nan, y)
+
+
+@expands("bessel_i0e", "bessel_i1e")
+def _bessel(operation: Operation, x: Any) -> Any:
+    order, size = int(operation.kind == "bessel_i1e"), abs(x)
+    square, inverse = size * size / 4, 1 / (8 * size)
+    near = far = jnp.ones_like(x)
+    for k in range(_BESSEL_TERMS, 0, -1):
+        near = 1 + near * square / (k * (k + order))
+        far = 1 + far * inverse * (((2 * k - 1) ** 2 - 4 * order) / k)
+    near *= lax.exp(-size) * (size / 2) ** order
+    y = jnp.where(size < _BESSEL_FAR, near, far * lax.rsqrt(size) / math.sqrt(2 * math.pi))
+    return jnp.copysign(y, x) if order else y
 
 
 @expands("nextafter")

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrt.graph import Operation, bind
+from jaxrt.graph import Operation, bind, body, call
 from jaxrt.graph.axes import other_axes, window_axes
 from jaxrt.graph.kinds import SCATTERS
-from jaxrt.optimize.closing.closure import refusal
-from jaxrt.optimize.closing.table import Pair, expands, is_paired, on_pairs
+from jaxrt.optimize.closing.table import Pair, expands, has_complex, is_paired, on_pairs
 from jaxrt.optimize.machine.fusion import MOST_WIDENED
 from jaxrt.optimize.machine.indexing import MOST_LOOKUPS, applies_function, is_plain_scatter
 
@@ -84,21 +84,46 @@ def _filled(operation: Operation, x: Any, indices: Any) -> Any:
     return lax.select(inside, taken, lax.full_like(taken, params["fill_value"]))
 
 
-@expands(*SCATTERS, when=lambda operation: not (is_plain_scatter(operation) or applies_function(operation)))
-def _plain_scatter(operation: Operation, x: Any, indices: Any, updates: Any) -> Any:
+@expands("scatter", when=applies_function)
+@expands("scatter-mul", when=has_complex)
+def _one_by_one(operation: Operation, x: Any, *rest: Any) -> Any:
+    """For the functions that the machine's scatter lacks."""
+    indices, updates, numbers = _plain(operation, x, *rest)
+    axes, sizes = numbers.scatter_dims_to_operand_dims, updates.shape[1:]
+    combine = jax.vmap(lambda *pair: call(body(operation.params["update_jaxpr"]), *pair)[0])
+    lasts = np.array([x.shape[axis] - sizes[axis] for axis in axes], np.int32)
+
+    def write(x: Any, item: Any) -> Any:
+        index, update = item
+        row = dict(zip(axes, jnp.clip(index, 0, lasts), strict=True))
+        starts = [row.get(axis, np.int32(0)) for axis in range(x.ndim)]
+        old = lax.dynamic_slice(x, starts, sizes)
+        new = combine(old.ravel(), update.ravel()).reshape(sizes)
+        if operation.params["mode"] != lax.GatherScatterMode.CLIP:
+            new = lax.select(((index >= 0) & (index <= lasts)).all(), new, old)
+        return lax.dynamic_update_slice(x, new, starts), None
+
+    return lax.scan(write, x, (indices, updates))[0]
+
+
+@expands(*SCATTERS, when=lambda operation: not is_plain_scatter(operation))
+def _plain_scatter(operation: Operation, x: Any, *rest: Any) -> Any:
+    return _scatter(operation, x, *_plain(operation, x, *rest))
+
+
+def _plain(operation: Operation, x: Any, indices: Any, updates: Any) -> tuple[Any, Any, Any]:
+    """A scatter's indices, updates and dimension numbers, in the form of `is_plain_scatter`."""
     windows, _, axes, batching, own = operation.params["dimension_numbers"]
     places, count = window_axes(operation), math.prod(indices.shape[:-1])
     sizes = [updates.shape[places[axis]] if axis in places else 1 for axis in range(x.ndim)]
     updates = updates.transpose(*other_axes(operation.inputs[2], windows), *windows).reshape(count, *sizes)
     indices = _with_batches(indices, own).reshape(count, len(axes) + len(batching))
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, 1 + x.ndim)), (), (*axes, *batching))
-    return _scatter(operation, x, indices, updates, numbers)
+    return indices, updates, numbers
 
 
 @on_pairs("scatter", "scatter-add", "scatter-sub")
 def _scatter_parts(operation: Operation, x: Pair, indices: Any, updates: Pair) -> Pair:
-    if applies_function(operation):
-        raise refusal(operation, operation)
     numbers = operation.params["dimension_numbers"]
     return Pair(*(_scatter(operation, a, indices, b, numbers) for a, b in zip(x, updates, strict=True)))
 

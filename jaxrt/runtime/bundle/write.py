@@ -39,6 +39,13 @@ def write_bundle(
     runner: Runner, path: PathLike, sizes: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> None:
     _check(engine := runner.engine)
+    try:
+        # NaN is not JSON, and a reader in another language would refuse all of the notes.
+        json.dumps(metadata := dict(metadata), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"metadata is not JSON: {error}. Pass a dict of strings, finite numbers, lists and dicts."
+        ) from None
     with blame(os.fspath(path), "write"):
         target = local(path, "a bundle").absolute()
     signature, symbol = runner.signature, runner.symbol if isinstance(runner, Streams) else None
@@ -50,7 +57,7 @@ def write_bundle(
     if len(set(structures)) > 1:
         raise Error("the model's outputs nest differently at these sizes. Write a bundle for each.")
 
-    notes = {"signature": str(signature), "symbol": symbol, "sizes": variants, "metadata": dict(metadata)}
+    notes = {"signature": str(signature), "symbol": symbol, "sizes": variants, "metadata": metadata}
     notes |= {"inputs": takes, "outputs": encode_structure(structures[0], records=True)}
     listed = f" at {' or '.join(map(format_sizes, variants))}" if variants[0] else ""
     index = WordWriter().text(json.dumps(notes)).text(f"{signature}{listed}")

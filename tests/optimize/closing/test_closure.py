@@ -35,7 +35,8 @@ def with_a_reference(x):
         (lambda x: jax.pure_callback(np.sin, x, x), "`pure_callback` at .* cannot call code outside itself"),
         (lambda x: jax.debug.print("{}", x) or x, "`debug_.* cannot call code outside itself"),
         (lambda x: jax.random.key(x.argmax(), impl="rbg"), r"`random_seed` at .* key<rbg>"),
-        (lambda x: x.at[x.argmax()].apply(jnp.sin), "`scatter` at .* in this form"),
+        (lambda x: jnp.linalg.eigh(x), "`eigh` at .* could differ from JAX's in their signs"),
+        (lambda x: jnp.linalg.svd(x), "`svd` at .* could differ from JAX's in their signs"),
         (with_a_reference, "has no `jax.Ref`"),
     ],
 )

@@ -140,3 +140,12 @@ def test_empty_arrays_pass_through(rng):
         )
 
     check(work, rng.normal(size=(2, 3)).astype(np.float32), np.zeros((0, 3), np.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float8_e4m3fn])
+def test_weights_of_rare_dtypes_are_widened(rng, dtype):
+    def work(x, at, table):
+        return x @ table.astype(np.float32), table[at].T.astype(np.float32)
+
+    table = jnp.asarray(rng.integers(-8, 8, (9, 6))).astype(dtype)
+    check(work, np.ones((2, 9), np.float32), np.array([3, 0, 99], np.int32), weights={"table": table})

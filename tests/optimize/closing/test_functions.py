@@ -16,6 +16,7 @@ def complexes(rng, *shape):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-11)])
 def test_rare_functions_agree_with_xla(rng, dtype, tolerance):
     names = "tan asin acos atan sinh cosh asinh acosh atanh cbrt exp2 erf_inv lgamma digamma"
+    names += " bessel_i0e bessel_i1e"
     x = np.concatenate([EDGES, rng.uniform(-1, 1, 200), rng.uniform(-5, 30, 200)]).astype(dtype)
 
     def work(x):
@@ -100,3 +101,41 @@ def test_small_linear_algebra(rng):
 
     a, b = (rng.normal(size=shape).astype(np.float32) for shape in ((2, 4, 4), (2, 4, 3)))
     check(work, a, b, rtol=1e-4, atol=1e-5)
+
+
+def test_complex_linear_algebra(rng):
+    def work(a, b):
+        factor = jnp.linalg.cholesky(a @ a.mT.conj() + jnp.eye(3, dtype=a.dtype)[None])
+        solved = lax.linalg.triangular_solve(factor, a, lower=True, transpose_a=True, conjugate_a=True)
+        return solved, lax.linalg.lu(a), jnp.linalg.solve(a, b), jnp.tan(b), jnp.sinh(b), jnp.cosh(b)
+
+    check(work, complexes(rng, 2, 3, 3), complexes(rng, 2, 3, 2), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("part", "shape"), [(np.real, (5, 3)), (np.asarray, (3, 4))])
+def test_qr_has_the_signs_of_lapack(rng, part, shape):
+    def work(a, scales):
+        q, r = jnp.linalg.qr(a * scales, "complete" if a.dtype.kind == "f" else "reduced")
+        return q, r / scales
+
+    a = complexes(rng, 5, *shape)
+    a[1], a[2, :, 0] = np.triu(a[1]), 0
+    scales = np.array([1, 1, 1, 1e-25, 1e25], np.float32).reshape(-1, 1, 1)
+    check(work, part(a), part(scales.astype(a.dtype)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("part", "size"), [(np.real, 12), (np.asarray, 5)])
+def test_eigenvalues_and_singular_values(rng, part, size):
+    def work(a):
+        upper = lax.map(lambda a: jnp.linalg.eigvalsh(a, "U", symmetrize_input=False), a)
+        return upper, jnp.linalg.svdvals(a[:, 1:] * 1e-25) * 1e25
+
+    a = complexes(rng, 5, size, size)
+    a[1], a[2], a[3], a[4] = 0, 1, np.eye(size), a[4] * 0.1 ** np.arange(size)
+    check(work, part(a), atol=3e-5)
+
+
+def test_tridiagonal_systems(rng):
+    below, middle, above, b = rng.normal(size=(4, 2, 5)).astype(np.float32)
+    below[:, 0] = above[:, -1] = 0
+    check(lax.linalg.tridiagonal_solve, below, middle + 4, above, b[..., None], atol=1e-5)

@@ -120,3 +120,11 @@ def test_large_work_becomes_loops_and_not_long_programs(rng):
 
     graph = check(work, x, rtol=1e-5, atol=1e-5)
     assert sum(dict(op.params["attributes"])["code"].val.size for op in graph.operations) < 20_000
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_scatters_with_functions_that_the_machine_lacks(rng, mode):
+    def work(x, at):
+        return x.at[at].apply(lambda y: 2 * y + 1, mode=mode), (x + 1j).at[:, at].multiply(2j, mode=mode)
+
+    check(work, rng.integers(1, 4, (5, 4)).astype(np.float32), WILD)
