@@ -52,42 +52,50 @@ template <class Tiling> class Task {
   // The floats that a task of that size works in.
   static int64_t room(const Convolution& conv, const Direct& direct, int64_t tiles, int64_t strips) {
     const int64_t inputs = ceil_div(conv.inputs, kChannels) * (tiles * kChunk + kSkew), sums = tiles * kStrip + kSkew;
-    return kPoints * (kWeightStride + sums + inputs) + round_up(conv.inputs, kPanel) +
+    return kSortedRoom + kPoints * (kWeightStride + sums + inputs) + round_up(conv.inputs, kPanel) +
            direct.room(Direct::kMostPixels, strips);
   }
 
-  Task(const Convolution& conv, const Direct& direct, Range tiles, Range strips, float* room)
-      : conv_(conv), direct_(direct), tiles_(tiles), strips_(strips), chunks_(ceil_div(conv.inputs, kChannels)),
-        input_stride_(tiles.size() * kChunk + kSkew), sum_stride_(tiles.size() * kStrip + kSkew) {
-    weights_ = room;
+  Task(const Convolution& conv, const Direct& direct, Range tiles, float* room)
+      : conv_(conv), direct_(direct), tiles_(tiles), chunks_(ceil_div(conv.inputs, kChannels)),
+        input_stride_(tiles.size() * kChunk + kSkew), sum_stride_(tiles.size() * kStrip + kSkew),
+        sorted_(*reinterpret_cast<Sorted*>(room)) {
+    weights_ = room + kSortedRoom;
     sums_ = weights_ + kPoints * kWeightStride;
     inputs_ = sums_ + kPoints * sum_stride_;
     zeros_ = inputs_ + kPoints * chunks_ * input_stride_;
     patches_ = zeros_ + round_up(conv.inputs, kPanel);
-    std::fill_n(zeros_, conv.inputs, 0.0f);
   }
 
-  void run() {
-    Tile even[kMostTiles], uneven[kMostTiles];
-    int evens = 0, unevens = 0;
-    for (int64_t t = tiles_.begin; t < tiles_.end; ++t) {
-      const Tile tile = locate(t);
-      (transform_inputs(tile, evens) ? even[evens++] : uneven[unevens++]) = tile;
+  // Transforms the inputs. They stay in the room, for any task of the same tiles.
+  void prepare() {
+    std::fill_n(zeros_, conv_.inputs, 0.0f);
+    sorted_.evens = sorted_.unevens = 0;
+    Tile tile = locate(tiles_.begin);
+    for (int64_t left = tiles_.size(); left > 0; --left, tile = after(tile)) {
+      (transform_inputs(tile, sorted_.evens) ? sorted_.even[sorted_.evens++] : sorted_.uneven[sorted_.unevens++]) = tile;
     }
-    compute_directly(uneven, unevens, strips_);
-    for (int64_t strip = strips_.begin; evens > 0 && strip < strips_.end; ++strip) {
-      for (int64_t chunk = 0; chunk < chunks_; ++chunk) multiply_chunk(strip, chunk, evens);
-      unevens = 0;
-      for (int slot = 0; slot < evens; ++slot) {
-        if (!write(even[slot], slot, strip)) uneven[unevens++] = even[slot];
+  }
+
+  void run(Range strips) const {
+    compute_directly(sorted_.uneven, sorted_.unevens, strips);
+    for (int64_t strip = strips.begin; sorted_.evens > 0 && strip < strips.end; ++strip) {
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) multiply_chunk(strip, chunk, sorted_.evens);
+      Tile spoiled[kMostTiles];
+      int count = 0;
+      for (int slot = 0; slot < sorted_.evens; ++slot) {
+        if (!write(sorted_.even[slot], slot, strip)) spoiled[count++] = sorted_.even[slot];
       }
-      compute_directly(uneven, unevens, {strip, strip + 1});
+      compute_directly(spoiled, count, {strip, strip + 1});
     }
   }
 
  private:
   static constexpr int kSkew = 16;  // Keeps the points out of one set of the cache.
   static constexpr int kWeightStride = kChunk * kStrip + kSkew;
+  // Memory keeps up only if it is asked evenly. So many taps of the next weights are fetched during the
+  // transform, and the others during the products.
+  static constexpr int kEarlyTaps = kPaired ? 1 : 5;
   // A tile's sum of squares may be this many times that of a pixel. On even data it is 36 times.
   static constexpr float kMostContrast = 2048;
 
@@ -96,12 +104,28 @@ template <class Tiling> class Task {
     int height, width;
   };
 
-  Tile locate(int64_t tile) const {
+  struct Sorted {
+    Tile even[kMostTiles], uneven[kMostTiles];
+    int evens, unevens;
+  };
+  static constexpr int kSortedRoom = round_up(ceil_div(sizeof(Sorted), sizeof(float)), kPanel);
+
+  Tile at(int64_t image, int64_t h, int64_t w) const {
     const int64_t height = conv_.window.axes[1].outputs, width = conv_.window.axes[2].outputs;
-    const int64_t across = ceil_div(width, kTile), down = ceil_div(height, kTile);
-    const int64_t image = tile / across / down, h = tile / across % down * kTile, w = tile % across * kTile;
     return {{(image * height + h) * width + w, image, {0, h, w}},
             int(std::min<int64_t>(kTile, height - h)), int(std::min<int64_t>(kTile, width - w))};
+  }
+
+  Tile locate(int64_t tile) const {
+    const int64_t down = ceil_div(conv_.window.axes[1].outputs, kTile);
+    const int64_t across = ceil_div(conv_.window.axes[2].outputs, kTile);
+    return at(tile / across / down, tile / across % down * kTile, tile % across * kTile);
+  }
+
+  Tile after(const Tile& tile) const {
+    const int64_t image = tile.corner.image, h = tile.corner.at[1], w = tile.corner.at[2];
+    if (w + kTile < conv_.window.axes[2].outputs) return at(image, h, w + kTile);
+    return h + kTile < conv_.window.axes[1].outputs ? at(image, h + kTile, 0) : at(image + 1, 0, 0);
   }
 
   // Fills a slot of `inputs_`. False if the tile's values are too uneven in size, or not finite.
@@ -110,9 +134,10 @@ template <class Tiling> class Task {
     const int64_t top = tile.corner.at[1], left = tile.corner.at[2], channels = conv_.inputs, stride = input_stride_;
     const float* from[kSpan][kSpan];
     for (int i = 0; i < kSpan; ++i) {
+      const int64_t h = top + i - rows.padding, row = 0 <= h && h < rows.inputs ? tile.corner.image * rows.inputs + h : -1;
       for (int j = 0; j < kSpan; ++j) {
-        const int64_t at = conv_.window.input(tile.corner.image, 0, rows.source(top, i), columns.source(left, j));
-        from[i][j] = at < 0 ? zeros_ : conv_.x + at * channels;
+        const int64_t w = left + j - columns.padding;
+        from[i][j] = row < 0 || w < 0 || w >= columns.inputs ? zeros_ : conv_.x + (row * columns.inputs + w) * channels;
       }
     }
     Vec squares[kSpan] = {};
@@ -182,31 +207,38 @@ template <class Tiling> class Task {
   }
 
   // Fills `weights_` for a strip and some input channels, and returns its first point.
-  __attribute__((noinline)) Strip transform_weights(int64_t strip, Range rows) const {
+  __attribute__((noinline)) Strip transform_weights(int64_t strip, Range rows, const Strip next) const {
     const Strip taps = conv_.strip(0, strip, rows);
     const int64_t inputs = conv_.inputs, depth = rows.size() >> kPaired;
     for (int64_t panel = 0; panel < taps.panels; ++panel) {
       const float* from = taps.data + panel * taps.stride;
       float* to = weights_ + panel * kChunk * kPanel;
+      const float* ahead = next.data + std::min(panel, next.panels - 1) * next.stride;
+      const auto fetch = [&, tap = conv_.stored(inputs) * kPanel](int64_t offset) JAXRT_INLINED {
+        JAXRT_UNROLL for (int i = 0; i < kEarlyTaps; ++i) __builtin_prefetch(ahead + offset + i * tap, 0, 2);
+      };
       const auto put = [&](int point, auto... u) JAXRT_INLINED {
         store(reinterpret_cast<Element*>(to + point * kWeightStride), u...);
       };
       if constexpr (kPaired) {
         const auto* halves = reinterpret_cast<const BFloat16*>(from);
         for (int64_t row = 0; row < depth; ++row, halves += 2 * kPanel, to += kPanel) {
+          fetch(row * kPanel);
           transform_filters(put, [=](int tap) JAXRT_INLINED { return load(halves + tap * inputs * kPanel); },
                             [=](int tap) JAXRT_INLINED { return load(halves + (tap * inputs + 1) * kPanel); });
         }
       } else if (conv_.narrow()) {
         for (int64_t i = 0; i < depth * kPanel; i += kFloats, to += kFloats) {
+          fetch(i / 2);
           transform_filters(put, [=](int tap) JAXRT_INLINED {
             const uint64_t row = tap * inputs + i / kPanel;
             return widen(load(from + row / 2 * kPanel + i % kPanel), row % 2);
           });
         }
       } else {
-        for (const float* end = from + depth * kPanel; from != end; from += kFloats, to += kFloats) {
-          transform_filters(put, [=](int tap) JAXRT_INLINED { return load(from + tap * inputs * kPanel); });
+        for (int64_t i = 0; i < depth * kPanel; i += kFloats, to += kFloats) {
+          fetch(i);
+          transform_filters(put, [=](int tap) JAXRT_INLINED { return load(from + i + tap * inputs * kPanel); });
         }
       }
     }
@@ -215,12 +247,12 @@ template <class Tiling> class Task {
 
   void multiply_chunk(int64_t strip, int64_t chunk, int tiles) const {
     const Strip next = chunk + 1 < chunks_ ? conv_.strip(0, strip, channels(chunk + 1))
-                                           : conv_.strip(0, std::min(strip + 1, strips_.end - 1), channels(0));
-    Strip weights = transform_weights(strip, channels(chunk));
+                                           : conv_.strip(0, (strip + 1) % conv_.strips(), channels(0));
+    Strip weights = transform_weights(strip, channels(chunk), next);
     for (int point = 0; point < kPoints; ++point, weights.data += kWeightStride) {
-      // Each point prefetches a part of one of the nine taps.
-      constexpr int kParts = kPoints / 9;
-      const int64_t part = ceil_div(next.depth, kParts), tap = std::min(point / kParts, 8);
+      // Each point prefetches a part of one tap.
+      constexpr int kParts = kPoints / (9 - kEarlyTaps);
+      const int64_t part = ceil_div(next.depth, kParts), tap = kEarlyTaps + point / kParts;
       const int64_t row = conv_.stored(tap * conv_.inputs) + point % kParts * part;
       multiply<kChunk, kPaired>(inputs_ + (chunk * kPoints + point) * input_stride_, tiles, weights,
                                 sums_ + point * sum_stride_, chunk > 0,
@@ -229,7 +261,7 @@ template <class Tiling> class Task {
   }
 
   // Turns a slot of `sums_` into outputs. False if one of them is not finite.
-  bool write(const Tile tile, int slot, int64_t strip) const {
+  __attribute__((noinline)) bool write(const Tile tile, int slot, int64_t strip) const {
     const Output output = conv_.output;  // A copy, which no store can alias.
     const int64_t width = conv_.window.axes[2].outputs, stride = sum_stride_;
     const int64_t first = strip * kStrip, count = std::min<int64_t>(kStrip, conv_.outputs - first);
@@ -269,8 +301,9 @@ template <class Tiling> class Task {
 
   const Convolution& conv_;
   const Direct& direct_;
-  const Range tiles_, strips_;
+  const Range tiles_;
   const int64_t chunks_, input_stride_, sum_stride_;
+  Sorted& sorted_;
   float* weights_;  // [points, panels, kChunk, kPanel]
   float* inputs_;   // [chunks, points, tiles, kChunk]
   float* sums_;     // [points, tiles, kStrip]
@@ -282,10 +315,14 @@ template <class Tiling> void run(const Call& call, const Convolution& conv, cons
   using Task = Task<Tiling>;
   const int64_t tiles = count_tiles<Tiling>(conv.window), strips = conv.strips();
   const int64_t threads = threads_for(call, double(tiles) * Task::kPoints * conv.inputs * conv.outputs);
-  const Grid grid = Grid::choose(tiles, Task::kMostTiles, strips, strips, threads);
+  Grid grid = Grid::choose(tiles, Task::kMostTiles, strips, strips, threads);
+  // A thread keeps its inputs from task to task, so small tasks cost nothing until one helps a slower thread.
+  if (threads > 1 && strips >= 4 * grid.strip_parts) grid.strip_parts = strips;
   const int64_t floats = Task::room(conv, direct, ceil_div(tiles, grid.row_parts), ceil_div(strips, grid.strip_parts));
   call.parallel(grid.tasks(), 4 * floats, [&](int64_t i, Worker& worker) {
-    Task(conv, direct, grid.rows(tiles, i), grid.strips(strips, i), reinterpret_cast<float*>(worker.memory)).run();
+    Task task(conv, direct, grid.rows(tiles, i), reinterpret_cast<float*>(worker.memory));
+    if (worker.previous < 0 || worker.previous / grid.strip_parts != i / grid.strip_parts) task.prepare();
+    task.run(grid.strips(strips, i));
   });
 }
 
