@@ -60,6 +60,12 @@ class Channelwise {
         // A block reads in strides that the processor cannot foresee. Earlier rows are in the cache already.
         if (row >= 0 && h + rows.stride >= rows.taps) prefetch(row, first.at[2] + kBlock);
         for (int64_t w = 0; w < columns.taps; ++w) {
+          const int64_t left = columns.source(first.at[2], w), right = columns.source(first.at[2] + kBlock - 1, w);
+          if ((row | left | right) >= 0 && columns.spread == 1) {
+            const float* from = x_ + (row + left) * channels;
+            JAXRT_UNROLL for (int p = 0; p < kBlock; ++p) *sources++ = from + p * columns.stride * channels;
+            continue;
+          }
           JAXRT_UNROLL for (int p = 0; p < kBlock; ++p) {
             const int64_t column = columns.source(first.at[2] + p, w);
             *sources++ = (row | column) < 0 ? padding : x_ + (row + column) * channels;
