@@ -92,11 +92,11 @@ struct Case {
 };
 
 // Adds an array of values that each dtype holds exactly, and returns them.
-Floats add_noise(Case& call, Ints dims, jaxrt_dtype dtype = JAXRT_F32) {
+Floats add_noise(Case& call, Ints dims, jaxrt_dtype dtype = JAXRT_F32, int steps = 128) {
   Array array{dtype, dims};
   Floats values(array.size());
   for (float& value : values) {
-    value = between(-127, 127) / (dtype == JAXRT_I8 ? 1.0f : 128.0f);
+    value = between(1 - steps, steps - 1) / (dtype == JAXRT_I8 ? 1.0f : steps);
     uint32_t bits;
     std::memcpy(&bits, &value, 4);
     if (dtype == JAXRT_I8) array.add<int8_t>(value);
@@ -190,7 +190,7 @@ Case columns() {
 
 enum Kind { kDirect, kWinograd, kDepthwise, kPool };
 
-template <Kind kKind> Case window() {
+template <Kind kKind, bool kNarrow = false> Case window() {
   const bool apart = kKind == kDepthwise || kKind == kPool, tiled = kKind == kWinograd;
   const int64_t groups = apart ? between(1, 20) : tiled ? 1 : between(1, 2), images = tiled ? 1 : between(1, 2);
   const int64_t inputs = apart ? 1 : between(tiled ? 24 : 1, tiled ? 70 : 20);
@@ -199,18 +199,22 @@ template <Kind kKind> Case window() {
   for (int a = 0; a < 3; ++a) {
     taps.push_back(tiled ? (a ? 3 : 1) : between(1, 3)), padding.push_back(tiled && !a ? 0 : between(-1, 2));
     for (Ints* list : {&strides, &dilation, &spread}) list->push_back(tiled || next() % 3 ? 1 : between(2, 3));
-    to.push_back(tiled ? (a ? between(14, 20) : 1) : between(1, 2 + 3 * a));
+    to.push_back(tiled ? (a ? between(5, 20) : 1) : between(1, 2 + 3 * a));
     from.push_back(!tiled ? between(1, 3 + 4 * a) : a ? to[a] - padding[a] + between(0, 2) : 1);
   }
   Case call{kKind == kPool ? "convolution.max_pool" : apart ? "convolution.depthwise" : "convolution.convolve",
             {},
             {{"taps", taps}, {"strides", strides}, {"dilation", dilation}, {"spread", spread}, {"padding", padding}}};
   const int64_t window = taps[0] * taps[1] * taps[2], panels = parts(outputs, 16);
+  const int64_t pair = kNarrow ? 2 : 1, rows = parts(window * inputs, pair);
   const Ints shape = {images, to[0], to[1], to[2], channels};
-  const Floats x = add_noise(call, {images, from[0], from[1], from[2], groups * inputs});
+  // With so few bits, bfloat16 also holds the sums that Winograd's method makes.
+  constexpr int kSteps = kNarrow ? 16 : 128;
+  const Floats x = add_noise(call, {images, from[0], from[1], from[2], groups * inputs}, JAXRT_F32, kSteps);
   Floats w, scale, bias, residual;
   if (kKind != kPool) {
-    w = add_noise(call, apart ? Ints{window, channels} : Ints{groups, panels, window * inputs, 16});
+    w = kNarrow ? add_noise(call, {groups, panels, rows, 16, 2}, JAXRT_BF16, kSteps)
+                : add_noise(call, apart ? Ints{window, channels} : Ints{groups, panels, rows, 16});
     scale = add_noise(call, {channels}), bias = add_noise(call, {channels}), residual = add_noise(call, shape);
   }
   call.arrays.push_back({JAXRT_F32, shape});
@@ -230,8 +234,10 @@ template <Kind kKind> Case window() {
         if (kKind == kPool) totals[c] = std::max(totals[c], *values);
         else if (apart) totals[c] += *values * w[tap * channels + c];
         else {
-          const float* weights = &w[((group * panels + o / 16) * window + tap) * inputs * 16 + o % 16];
-          for (int64_t i = 0; i < inputs; ++i) totals[c] += values[i] * weights[16 * i];
+          const float* weights = &w[((group * panels + o / 16) * rows * 16 + o % 16) * pair];
+          for (int64_t i = 0, k = tap * inputs; i < inputs; ++i, ++k) {
+            totals[c] += values[i] * weights[k / pair * 16 * pair + k % pair];
+          }
         }
       }
     }
@@ -356,7 +362,8 @@ Outcome attempt(const Case& call, const char* instructions) {
 int main(int count, char** arguments) {
   check(count == 3, "give an instruction set and a number of rounds");
   Case (*const makers[])() = {product, window<kDirect>, columns, product, window<kDepthwise>,
-                              window<kPool>, product, window<kDirect>, window<kWinograd>};
+                              window<kPool>, product, window<kDirect, true>, window<kWinograd>,
+                              window<kWinograd, true>};
   int outcomes[3] = {};
   for (; round_number < std::atoi(arguments[2]); ++round_number) {
     state = round_number << 32;

@@ -1,4 +1,5 @@
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -33,16 +34,24 @@ def natively(x, kernel, window, groups=1):
     return np.asarray(run(x, pack(kernel, groups), ones, 0 * ones))
 
 
-def check(shape, outputs, window, groups=1):
+def coarse(x):
+    """In sixteenths, so that bfloat16 holds the values, and also the sums of them that a 2×2 tile makes."""
+    return np.clip(np.round(x * 8), -28, 28) / np.float32(16)
+
+
+def check(shape, outputs, window, groups=1, *, narrow=False):
     """Compares a convolution, its scale, bias, residual and clamp included, with XLA's."""
     taps = [slide.taps for slide in window]
     x, kernel = noise(*shape), noise(*taps, shape[-1] // groups, outputs)
     scale, bias = noise(2, outputs)
-    kernel /= np.sqrt(kernel.size / outputs)
+    spread = math.sqrt(kernel.size / outputs)
+    x, kernel = (
+        (coarse(x), coarse(kernel) / 2 ** round(math.log2(spread))) if narrow else (x, kernel / spread)
+    )
     sums = np.asarray(by_xla(x, kernel, tuple(window), groups))
     residual = noise(*sums.shape, seed=1)
     run = jax.jit(lambda *operands: convolve(*operands, window=window, bounds=(-2.5, 3.0)))
-    got = run(x, pack(kernel, groups), scale, bias, residual)
+    got = run(x, pack(kernel.astype(jnp.bfloat16) if narrow else kernel, groups), scale, bias, residual)
     assert_allclose(got, np.clip(sums * scale + bias + residual, -2.5, 3.0), atol=2e-5, strict=True)
     assert_array_equal(unpack(pack(kernel, groups), kernel.shape), kernel, strict=True)
 
@@ -60,6 +69,9 @@ CASES = {
     "depthwise with copies": ((1, 9, 9, 7), 21, [SAME, SAME], 7),
     "tiled": ((2, 21, 30, 71), 83, [SAME, SAME]),
     "tiled and small": ((1, 7, 7, 259), 130, [SAME, SAME]),
+    "tiled and small, in pairs": ((1, 7, 7, 262), 275, [SAME, SAME]),
+    "tiled in many tasks": ((3, 21, 30, 38), 131, [SAME, SAME]),
+    "tiled and small, far padded": ((1, 5, 9, 130), 100, [Slide(3, 1, (2, 2)), Slide(3, 1, (-1, 1))]),
     "tiled, unevenly padded": ((1, 17, 19, 40), 48, [Slide(3, 1, (2, 0)), Slide(3, 1, (-1, 2))]),
     "padded too far for tiles": ((1, 18, 18, 40), 48, [Slide(3, 1, (4, 5)), SAME]),
 }
@@ -68,6 +80,18 @@ CASES = {
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_convolution_equals_xla(case):
     check(*case)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "depthwise" not in name])
+def test_bfloat16_convolution_equals_xla_where_nothing_is_rounded(name):
+    check(*CASES[name], narrow=True)
+
+
+@pytest.mark.parametrize("window", [(SAME, SAME), (Slide(3, 2, (1, 1)), SAME)], ids=["tiled", "direct"])
+def test_bfloat16_convolution_is_within_half_a_percent(window):
+    x, kernel = np.maximum(noise(1, 22, 22, 64), 0), noise(3, 3, 64, 64)
+    want, got = by_xla(x, kernel, window), natively(x, kernel.astype(jnp.bfloat16), window)
+    assert np.linalg.norm(got - want) < 0.005 * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -96,6 +120,12 @@ def test_tiles_round_about_as_much_as_a_plain_sum():
     assert error < 8 * np.finfo(np.float32).eps
 
 
+def test_a_huge_value_under_a_weight_of_zero_leaves_small_tiles_accurate():
+    x, kernel = noise(1, 7, 7, 128), noise(3, 3, 128, 128)
+    x[0, 6], kernel[2] = 1e20, 0
+    assert_allclose(natively(x, kernel, (SAME, SAME))[0, :6], exactly(x, kernel)[0, :6], atol=2e-4)
+
+
 @pytest.mark.parametrize("outlier", [1e4, 1e30])
 def test_a_huge_value_leaves_the_other_windows_accurate(outlier):
     x, kernel = noise(1, 22, 22, 64), noise(3, 3, 64, 64)
@@ -104,10 +134,11 @@ def test_a_huge_value_leaves_the_other_windows_accurate(outlier):
     assert (np.abs(natively(x, kernel, (SAME, SAME)) - exactly(x, kernel)) < 2e-6 * size).all()
 
 
-def test_a_window_of_zeros_gives_exactly_zero():
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_window_of_zeros_gives_exactly_zero(dtype):
     x = noise(1, 22, 22, 64)
     x[:, 5:, 10:] = 0
-    assert not natively(x, noise(3, 3, 64, 64), (SAME, SAME))[:, 6:, 11:].any()
+    assert not natively(x, noise(3, 3, 64, 64).astype(dtype), (SAME, SAME))[:, 6:, 11:].any()
 
 
 @pytest.mark.parametrize(
@@ -123,6 +154,15 @@ def test_nan_and_infinity_reach_the_outputs_that_they_reach_in_xla(window, group
     else:
         kernel[1, 1, 0, 3], kernel[0, 2, 0, 40], kernel[1, 1, 0, 63] = np.inf, -np.inf, np.nan
     assert_allclose(natively(x, kernel, window, groups), by_xla(x, kernel, window, groups), atol=3e-4)
+
+
+@pytest.mark.parametrize("inputs", [64, 63], ids=["even", "odd"])
+@pytest.mark.parametrize("window", [(SAME, SAME), (Slide(3, 2, (1, 1)), SAME)], ids=["tiled", "direct"])
+def test_nan_and_infinity_reach_the_same_outputs_in_bfloat16(window, inputs):
+    x, kernel = coarse(noise(1, 22, 22, inputs)), coarse(noise(3, 3, inputs, 64))
+    x[0, 0, 0, 5], x[0, 7, 12, -1], x[0, 8, 13, -1], x[0, 21, 3, 0] = np.inf, np.inf, -np.inf, np.nan
+    kernel[1, 1, 0, 3], kernel[1, 1, -1, 63] = np.inf, np.nan
+    assert_allclose(natively(x, kernel.astype(jnp.bfloat16), window), by_xla(x, kernel, window), atol=3e-4)
 
 
 def test_the_clamp_keeps_nan():
@@ -172,10 +212,11 @@ def test_an_empty_result_is_no_error():
     assert natively(noise(1, 2, 8, 4), noise(3, 3, 4, 5), (Slide(3), SAME)).shape == (1, 0, 8, 5)
 
 
-def call_raw(kernel="convolve", y=(1, 1, 4, 4, 5), dtype=np.float32, **changes):
+def call_raw(kernel="convolve", y=(1, 1, 4, 4, 5), dtype=np.float32, stored=np.float32, **changes):
     """Calls a kernel with arguments that fit, but for `changes`."""
     shapes = {"x": (1, 1, 4, 4, 3), "weights": (1, 1, 27, 16), "scale": (5,), "bias": (5,), "residual": y}
     operands = [np.ones(changes.pop(name, shape), dtype) for name, shape in shapes.items()]
+    operands[1] = operands[1].astype(stored)
     ones = [1, 1, 1]
     moves = {"taps": [1, 3, 3], "strides": ones, "dilation": ones, "spread": ones, "padding": [0, 1, 1]}
     attributes = {name: np.array(value, np.int64) for name, value in (moves | changes).items()}
@@ -191,6 +232,10 @@ def call_raw(kernel="convolve", y=(1, 1, 4, 4, 5), dtype=np.float32, **changes):
         ({"x": (1, 4, 4, 3)}, "five axes"),
         ({"x": (2, 1, 4, 4, 3)}, "batch size"),
         ({"weights": (1, 1, 26, 16)}, "weights do not fit"),
+        ({"stored": np.float16}, "wrong dtype"),
+        ({"stored": jnp.bfloat16}, "weights do not fit"),
+        ({"stored": jnp.bfloat16, "weights": (1, 1, 13, 16, 2)}, "weights do not fit"),
+        ({"weights": (1, 1, 14, 16, 2)}, "weights do not fit"),
         ({"weights": (2, 1, 27, 16)}, "groups do not divide"),
         ({"scale": (6,)}, "one value for each output channel"),
         ({"bias": (4,)}, "one value for each output channel"),

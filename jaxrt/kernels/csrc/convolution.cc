@@ -15,21 +15,18 @@ JAXRT_KERNEL(convolve) {
   if (call.output(0).size() == 0) return;
   const Direct direct(conv);
   if (!winograd::applies(conv)) return direct.run(call);
+
+  using namespace winograd;
   const double plain = double(conv.window.pixels()) * conv.depth * conv.outputs / (conv.paired() ? 2 : 1);
-  const double fours = winograd::cost<winograd::Fours>(conv);
-#ifdef FORCE
-  extern int force;
-  if (force == 1) return direct.run(call);
-  if (force == 2) return winograd::run<winograd::Fours>(call, conv, direct);
-  if constexpr (kMayPair) if (force == 3) return winograd::run<winograd::Twos>(call, conv, direct);
-#endif
+  const double fours = cost<Fours>(conv), least = std::min(plain, fours);
   if constexpr (kMayPair) {
     // With an odd number of inputs, pairs would straddle the taps.
-    if (conv.paired() && conv.inputs % 2 == 0 && winograd::cost<winograd::Twos>(conv) < std::min(plain, fours)) {
-      return winograd::run<winograd::Twos>(call, conv, direct);
+    if (conv.paired() && conv.inputs % 2 == 0 && cost<Twos<BFloat16>>(conv) < least) {
+      return run<Twos<BFloat16>>(call, conv, direct);
     }
   }
-  fours < plain ? winograd::run<winograd::Fours>(call, conv, direct) : direct.run(call);
+  if (cost<Twos<float>>(conv) < least) return run<Twos<float>>(call, conv, direct);
+  fours < plain ? run<Fours>(call, conv, direct) : direct.run(call);
 }
 
 JAXRT_KERNEL(depthwise) {

@@ -9,9 +9,12 @@ from flax import nnx
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrt import Plan
+import jaxrt.native
+from jaxrt import Plan, kernels
+from jaxrt.kernels.product import has_bfloat16_products
 from jaxrt.optimize.select.convolution import native_convolutions
 from tests.models import tiny
+from tests.optimize import passes
 from tests.optimize.select.convolving import conv, kinds_after, needs_kernels, norm, norm_weights, normal
 
 pytestmark = needs_kernels
@@ -127,6 +130,45 @@ def test_a_plan_equals_the_resnet_and_follows_new_weights(fired, bottleneck):
     assert_allclose(plan.run(x), call(first, x), atol=2e-5)
     assert_allclose(plan.with_weights(second).run(x), call(second, x), atol=2e-5)
     assert "native_convolutions" in fired
+
+
+def stored_dtypes(fn, *inputs, **options):
+    result = passes.applied([native_convolutions], fn, *inputs, **options).check(tolerance=0.03)
+    return [weight.dtype for weight in result.derived().values()]
+
+
+@pytest.mark.parametrize("instructions", kernels.instruction_sets())
+@pytest.mark.parametrize("closed", [False, True], ids=["live", "bundle"])
+def test_compute_dtype_rounds_a_kernel_where_that_may_pay(monkeypatch, instructions, closed):
+    monkeypatch.setenv("JAXRT_KERNELS", instructions)
+    target = {"compute_dtype": "bfloat16", "closed": closed}
+    dtypes = stored_dtypes(lambda x, w: conv(x, w), IMAGE, w=KERNEL, target=target)
+    assert dtypes == [jnp.bfloat16 if closed or has_bfloat16_products() else np.float32]
+
+
+@pytest.mark.parametrize(
+    ("mode", "groups"), [("weight_dtype", 1), ("compute_dtype", 20)], ids=["weight_dtype", "depthwise"]
+)
+def test_other_kernels_are_not_rounded(mode, groups):
+    kernel, target = KERNEL[:, :, : 20 // groups], {mode: "bfloat16", "closed": True}
+    assert stored_dtypes(lambda x, w: conv(x, w, 1, groups), IMAGE, w=kernel, target=target) == [np.float32]
+
+
+def test_a_bfloat16_resnet_is_near_the_model_live_and_from_one_bundle_on_each_instruction_set(
+    monkeypatch, tmp_path
+):
+    model, x = tiny.resnet(width=32, bottleneck=True), normal(2, 67, 59, 3)
+    plan = Plan(model, "f32[2,67,59,3]", compute_dtype="bfloat16")
+    plan.bundle(tmp_path / "resnet.jaxrt")
+    results, wanted = [plan.run(x)], nnx.jit(lambda model, x: model(x))(model, x)
+    for instructions in kernels.instruction_sets():
+        monkeypatch.setenv("JAXRT_KERNELS", instructions)
+        bundle = jaxrt.native.load(tmp_path / "resnet.jaxrt")
+        assert bundle.instructions == instructions
+        results.append(bundle.session(threads=2).run(x))
+    for y in results:
+        assert np.linalg.norm(y - wanted) < 0.01 * np.linalg.norm(wanted)
+    assert_array_equal(plan.weights["stem.conv.kernel"], model.stem.conv.kernel[...], strict=True)
 
 
 def test_a_pool_equals_the_resnet(fired):

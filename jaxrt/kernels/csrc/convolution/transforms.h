@@ -42,10 +42,10 @@ struct Fours {
   }
 };
 
-// For bfloat16, which has too few bits for larger tiles. The points are 0, ±1 and infinity, so each output
-// is made of its own window's inputs alone.
-struct Twos {
-  using Element = BFloat16;
+// For small images, and for bfloat16, which has too few bits for larger tiles. The points are 0, ±1 and infinity,
+// so each output is made of its own window's inputs alone.
+template <class T> struct Twos {
+  using Element = T;
   static constexpr int kTile = 2;
 
   JAXRT_INLINE static Line<4> from_taps(Vec g0, Vec g1, Vec g2) { return {g0, (g0 + g2) + g1, (g0 + g2) - g1, g2}; }

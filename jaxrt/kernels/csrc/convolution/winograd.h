@@ -1,11 +1,10 @@
-// A 3×3 convolution in tiles: of 4×4 outputs in floats, with a quarter of the multiplications, or of 2×2 in
-// bfloat16, with four ninths.
+// A 3×3 convolution in tiles: of 4×4 outputs, with a quarter of the multiplications, or of 2×2, with four ninths.
 //
 // The weights are transformed as they are used. Stored that way they would be up to four times as large,
 // and reading them would take longer than this does.
 //
-// A large tile mixes all 36 of its inputs, so a NaN or a huge value would spoil outputs whose windows do not
-// hold it. Such a tile is left to the direct method, as is any whose results are not finite.
+// A tile mixes its inputs, so a NaN or a huge value would spoil outputs that do not depend on it. In floats such
+// a tile is left to the direct method. So is any whose results are not finite, which is all that bfloat16 asks.
 #pragma once
 
 #include "convolution/direct.h"
@@ -34,7 +33,8 @@ template <class Tiling> double cost(const Convolution& conv) {
   // A transform costs about as much as this many more tiles, inputs and outputs would.
   constexpr double kMoreTiles = 5, kMoreChannels = 10;
   constexpr double kSpan = Tiling::kTile + 2, kAtOnce = sizeof(float) / sizeof(typename Tiling::Element);
-  return kSpan * kSpan / kAtOnce * (count_tiles<Tiling>(conv.window) + kMoreTiles) *
+  constexpr double kMissesCache = Tiling::kTile == 4 ? 1.2 : 1;
+  return kMissesCache * kSpan * kSpan / kAtOnce * (count_tiles<Tiling>(conv.window) + kMoreTiles) *
          (round_up(conv.inputs, kFloats) + kAtOnce * kMoreChannels) * (conv.outputs + kMoreChannels);
 }
 
@@ -45,7 +45,7 @@ template <class Tiling> class Task {
 
  public:
   static constexpr int kTile = Tiling::kTile, kSpan = kTile + 2, kPoints = kSpan * kSpan;
-  static constexpr int kMostTiles = kPaired ? 60 : 48;
+  static constexpr int kMostTiles = kTile == 2 ? 60 : 48;
   // The input channels whose weights are transformed together, and the floats that they take.
   static constexpr int kChunk = 64, kChannels = kChunk << kPaired;
 
@@ -70,10 +70,11 @@ template <class Tiling> class Task {
   // Transforms the inputs. They stay in the room, for any task of the same tiles.
   void prepare() {
     std::fill_n(zeros_, conv_.inputs, 0.0f);
-    sorted_.evens = sorted_.unevens = 0;
+    auto& [even, uneven, evens, unevens] = sorted_;
+    evens = unevens = 0;
     Tile tile = locate(tiles_.begin);
     for (int64_t left = tiles_.size(); left > 0; --left, tile = after(tile)) {
-      (transform_inputs(tile, sorted_.evens) ? sorted_.even[sorted_.evens++] : sorted_.uneven[sorted_.unevens++]) = tile;
+      (transform_inputs(tile, evens) ? even[evens++] : uneven[unevens++]) = tile;
     }
   }
 
@@ -95,8 +96,8 @@ template <class Tiling> class Task {
   static constexpr int kWeightStride = kChunk * kStrip + kSkew;
   // Memory keeps up only if it is asked evenly. So many taps of the next weights are fetched during the
   // transform, and the others during the products.
-  static constexpr int kEarlyTaps = kPaired ? 1 : 5;
-  // A tile's sum of squares may be this many times that of a pixel. On even data it is 36 times.
+  static constexpr int kEarlyTaps = kTile == 2 ? 1 : 5;
+  // A tile's sum of squares may be this many times that of a pixel. On even data it is kPoints times.
   static constexpr float kMostContrast = 2048;
 
   struct Tile {
@@ -134,10 +135,10 @@ template <class Tiling> class Task {
     const int64_t top = tile.corner.at[1], left = tile.corner.at[2], channels = conv_.inputs, stride = input_stride_;
     const float* from[kSpan][kSpan];
     for (int i = 0; i < kSpan; ++i) {
-      const int64_t h = top + i - rows.padding, row = 0 <= h && h < rows.inputs ? tile.corner.image * rows.inputs + h : -1;
       for (int j = 0; j < kSpan; ++j) {
-        const int64_t w = left + j - columns.padding;
-        from[i][j] = row < 0 || w < 0 || w >= columns.inputs ? zeros_ : conv_.x + (row * columns.inputs + w) * channels;
+        const int64_t h = top + i - rows.padding, w = left + j - columns.padding;
+        const bool inside = Range{0, rows.inputs}.holds(h) && Range{0, columns.inputs}.holds(w);
+        from[i][j] = inside ? conv_.x + conv_.window.input(tile.corner.image, 0, h, w) * channels : zeros_;
       }
     }
     Vec squares[kSpan] = {};
@@ -157,14 +158,14 @@ template <class Tiling> class Task {
     int64_t c = 0;
     for (; c + kFloats <= channels; c += kFloats) transform(c, kFloats);
     if (c < channels) transform(c, channels - c);
-    if (kTile == 2) return true;
+    if (kPaired) return true;
 
     // Each output's window holds one of the four middle pixels, or the nearest one inside the image.
     const float total = sum_of(squares);
     const int64_t last_row = rows.inputs - 1 + rows.padding - top;
     const int64_t last_column = columns.inputs - 1 + columns.padding - left;
-    for (int64_t i : {2, 3}) {
-      for (int64_t j : {2, 3}) {
+    for (int64_t i : {kTile / 2, kTile / 2 + 1}) {
+      for (int64_t j : {kTile / 2, kTile / 2 + 1}) {
         const float* pixel = from[std::min(i, last_row)][std::min(j, last_column)];
         if (!(total - kMostContrast * sum_of_squares(pixel, channels) <= 0)) return false;
       }
@@ -189,7 +190,7 @@ template <class Tiling> class Task {
 
   Range channels(int64_t chunk) const { return {chunk * kChannels, std::min(conv_.inputs, (chunk + 1) * kChannels)}; }
 
-  // Calls put(point, ...) with the transform of each filter, whose nine taps are tap(0) to tap(8).
+  // Calls put(point, value...) with the transforms of some filters. Each has the taps tap(0) to tap(8).
   template <class Put, class... Tap> JAXRT_INLINE static void transform_filters(Put put, Tap... tap) {
     const auto across = [](auto tap) JAXRT_INLINED {
       std::array<Line<kSpan>, 3> half;
@@ -206,8 +207,8 @@ template <class Tiling> class Task {
     down(across(tap)...);
   }
 
-  // Fills `weights_` for a strip and some input channels, and returns its first point.
-  __attribute__((noinline)) Strip transform_weights(int64_t strip, Range rows, const Strip next) const {
+  // Fills `weights_` for a strip and some input channels, and returns its first point. Fetches some of `next`.
+  Strip transform_weights(int64_t strip, Range rows, const Strip next) const {
     const Strip taps = conv_.strip(0, strip, rows);
     const int64_t inputs = conv_.inputs, depth = rows.size() >> kPaired;
     for (int64_t panel = 0; panel < taps.panels; ++panel) {
@@ -261,7 +262,7 @@ template <class Tiling> class Task {
   }
 
   // Turns a slot of `sums_` into outputs. False if one of them is not finite.
-  __attribute__((noinline)) bool write(const Tile tile, int slot, int64_t strip) const {
+  bool write(const Tile tile, int slot, int64_t strip) const {
     const Output output = conv_.output;  // A copy, which no store can alias.
     const int64_t width = conv_.window.axes[2].outputs, stride = sum_stride_;
     const int64_t first = strip * kStrip, count = std::min<int64_t>(kStrip, conv_.outputs - first);
