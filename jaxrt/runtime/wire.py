@@ -2,14 +2,20 @@
 
 import hashlib
 import struct
+import weakref
 from collections.abc import Mapping
+from importlib.metadata import distributions
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxrt.errors import CheckpointError
+from jaxrt.graph import inline, prune
+from jaxrt.graph.digest import digest
 from jaxrt.native.words import WordWriter, checksum
+from jaxrt.runtime.capture.model import Model
+from jaxrt.runtime.capture.tracer import Tracer
 from jaxrt.runtime.engine import Engine
 from jaxrt.runtime.moment import Moment, Runner
 from jaxrt.runtime.placement import to_host
@@ -20,12 +26,15 @@ from jaxrt.runtime.streaming.runner import Streams
 from jaxrt.tensor.keys import is_key, unwrap_key, wrap_key
 
 VERSION = 1
-_MAGIC, _HEAD, _FACTS = b"JAXRTSTA", struct.Struct("<8sqQ"), struct.Struct("<QQ6q")
+_MAGIC, _HEAD, _FACTS = b"JAXRTSTA", struct.Struct("<8sqQ"), struct.Struct("<QQQ6q")
+_TRACERS = ("jax", "flax", "jaxrt")
+_MODELS: weakref.WeakKeyDictionary[Model, int] = weakref.WeakKeyDictionary()
 
 
 class _Facts(NamedTuple):
     identity: int
     weights: int
+    model: int
     turns: int
     pulses: int
     waiting: int
@@ -51,6 +60,29 @@ def weights_identity(engine: Engine) -> int:
     return _word(engine.weights.digest)
 
 
+def unsized_identity(moment: Moment) -> int:
+    """Stands for `identity` in a new stream, whose first push may still choose any sizes."""
+    variant = moment.stream.variant
+    leaves = [(name, str(like.dtype), like.shape) for name, like in variant.engine.structs.items()]
+    return _word(repr((leaves, variant.schedule.pulse, variant.schedule.limit)))
+
+
+def model_identity(engine: Engine) -> int:
+    """The low half tells apart models with equal leaves, by their graphs. 0 if a graph has no digest.
+
+    Graphs are equal only where they were traced alike, so the high half says how this one was.
+    """
+    if not isinstance(model := engine.model, Tracer) or engine.placement.mesh is not None:
+        return 0
+    if model not in _MODELS:
+        graph = digest(prune(inline(model.trace(model.example).graph)))
+        versions = [{found.version for found in distributions(name=name)} for name in _TRACERS]
+        setting = [*map(sorted, versions)], engine.placement.platform, str(model.signature), model.example
+        high = _word(repr(setting)) >> 32 | 1
+        _MODELS[model] = high << 32 | _word(graph) >> 32 if graph else 0
+    return _MODELS[model]
+
+
 def to_bytes(moment: Moment, engine: Engine) -> bytes:
     place, leaves = moment.stream, moment.packing.unpack(moment.buffers)
     if not place and moment.inputs:
@@ -60,19 +92,26 @@ def to_bytes(moment: Moment, engine: Engine) -> bytes:
             "this stream was truncated, or saved by an earlier jaxrt, and lacks its last frames. "
             f"Push {(place.kept_from - place.pulses) * place.variant.schedule.pulse} more first."
         )
-    body = WordWriter().add(identity(moment), weights_identity(engine), moment.turns)
-    if place:
+    is_unsized = bool(place and place.variant.sizes) and _is_new(moment)
+    body = WordWriter().add((unsized_identity if is_unsized else identity)(moment))
+    body.add(weights_identity(engine), model_identity(engine), moment.turns)
+    if place and not is_unsized:
         waiting, sizes = received(moment) - place.pulses * place.variant.schedule.pulse, place.variant.sizes
         is_given = any(index not in place.variant.fed for index in moment.inputs)
         body.add(place.pulses, waiting, place.ended, is_given).numbers(sizes.values())
     else:
         body.add(0, 0, False, False).numbers(())
     for array in (
-        *(leaves[name] for name in saved_leaves(moment)),
+        *(leaves[name] for name in (engine.tensors if is_unsized else saved_leaves(moment))),
         *(x for _, x in sorted(moment.inputs.items())),
     ):
         body.raw(to_host(array).tobytes())
     return _HEAD.pack(_MAGIC, VERSION, checksum(words := body.words())) + words.tobytes()
+
+
+def _is_new(stream: Moment) -> bool:
+    is_empty = not (received(stream) or stream.inputs or stream.stream.ended)
+    return is_empty and max(stream.sizes.values()) < 0
 
 
 def from_bytes(data: bytes, runner: Runner, check_weights: bool) -> Moment:
@@ -83,7 +122,8 @@ def from_bytes(data: bytes, runner: Runner, check_weights: bool) -> Moment:
             zip(runner.example.sizes, np.frombuffer(rest, "<i8", facts.size_count).tolist(), strict=True)
         )
         start, rest = runner.start(runner.variant_for(sizes)), rest[8 * facts.size_count :]
-    if facts.identity != identity(start):
+    is_unsized = bool(start.stream) and facts.identity == unsized_identity(start)
+    if not is_unsized and facts.identity != identity(start):
         raise CheckpointError(
             "the state is of another model, pulse or capacity. Use the plan that it came from."
         )
@@ -92,6 +132,16 @@ def from_bytes(data: bytes, runner: Runner, check_weights: bool) -> Moment:
             "the state was saved with other weights than this plan has. Use the weights that it was saved "
             "with, or pass check_weights=False to carry its state over to these."
         )
+    if check_weights and 0 < facts.model ^ model_identity(runner.engine) < 1 << 32:
+        raise CheckpointError(
+            "the state is of another model, which has the same leaves. Use the plan that it came from, "
+            "or pass check_weights=False to carry its state over to this one."
+        )
+    if is_unsized:
+        state = runner.show(start)
+        state.tensors, state.turns = _arrays(runner.engine.structs, rest), counter(facts.turns)
+        state.resolved_symbols = dict.fromkeys(runner.signature.symbols, counter(-1))
+        return runner.resume(state, "the state")
     if start.stream:
         variant = start.stream.variant
         _require(0 <= facts.waiting < variant.schedule.pulse, "its position is out of range")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxrt
@@ -171,6 +172,46 @@ def test_a_state_that_is_damaged_newer_or_foreign_is_refused(decoding, striding)
                 reader.from_bytes(wrong)
 
 
+def test_a_state_of_another_model_with_the_same_leaves_is_refused(tmp_path):
+    def plan(step, **sizes):
+        return jaxrt.Plan(lambda total, x: (step(total, x.sum()), total), "f32[B]", carry=1.0, sizes=sizes)
+
+    data, other = bundled(plan(jnp.add), tmp_path, B=1).session().to_bytes(), plan(jnp.multiply)
+    for reader in (other, bundled(other, tmp_path, B=1)):
+        with pytest.raises(jaxrt.CheckpointError, match="another model"):
+            reader.from_bytes(data)
+    sessions = (
+        other.from_bytes(data, check_weights=False),
+        *(plan(jnp.add, B=n).from_bytes(data) for n in (5, 32)),
+    )
+    assert [session.run(np.ones(1, np.float32)) for session in sessions] == [1, 1, 1]
+
+
+def test_a_new_stream_moves_whatever_sizes_the_bundle_has(tmp_path):
+    def model(gain, x):
+        return gain, jnp.cumsum(x, 1) * gain
+
+    pulsed, x = jaxrt.Plan(model, "f32[B,T,3]", carry=jnp.float32(1)).pulse("T", 1), sequence(4).repeat(3, 0)
+    state = pulsed.init()
+    state.tensors = dict.fromkeys(state.tensors, jnp.float32(5))
+    data = pulsed.session(state).freeze().to_bytes()
+    for reader in (pulsed, bundled(pulsed, tmp_path, B=[1, 3])):
+        assert_allclose(reader.from_bytes(data).push(x), model(5, x)[1], atol=1e-5)
+
+
+def test_small_and_large_steps_share_a_matrix(tmp_path):
+    dense, convolution = nnx.Linear(256, 256, rngs=nnx.Rngs(0)), nnx.Conv(256, 128, 3, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(1, 64, 256)).astype(np.float32)
+
+    session = bundled(jaxrt.Plan(dense, "f32[1,T,256]"), tmp_path, T=[1, 64]).session()
+    assert (tmp_path / "model.jaxrt").stat().st_size < 1.2 * dense.kernel[...].nbytes
+    check_joined([session.run(x[:, :1]), session.run(x)[:, 1:]], dense(x))
+
+    stream = bundled(jaxrt.Plan(convolution, "f32[1,T,256]").pulse("T", 1), tmp_path).session()
+    assert (tmp_path / "model.jaxrt").stat().st_size < 1.2 * convolution.kernel[...].nbytes
+    check_joined([stream.push(x), stream.flush()], convolution(x))
+
+
 def test_turns_carry_large_state_and_random_streams_to_and_from_a_live_plan(tmp_path):
     model = Memory()
     plan, eager = jaxrt.Plan(model, "f32[2,3]"), copy.deepcopy(model)
@@ -230,6 +271,9 @@ def test_what_cannot_be_bundled_is_refused_and_leaves_the_old_file(tmp_path):
         jaxrt.Plan(jnp.sin, "f32[B]").bundle(path)
     with pytest.raises(jaxrt.Error, match=r"pure_callback.*test_bundles\.py"):
         jaxrt.Plan(lambda x: jax.pure_callback(np.sin, x, x), "f32[2]").bundle(path)
+    for value in (np.float32(1), float("nan")):
+        with pytest.raises(jaxrt.InputError, match="metadata is not JSON"):
+            jaxrt.Plan(jnp.sin, "f32[2]").bundle(path, {"gain": value})
     assert path.read_bytes() == b"old"
 
 

@@ -1,6 +1,6 @@
 """The pass: replaces each run of small operations with one call of the machine."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,11 @@ _LEAST_LOOP_WORK = 256
 _HEAVY = (*PRODUCTS, "scan", "filled", "reduce_window_sum", "reduce_window_max")
 
 
+@dataclass(frozen=True)
+class KernelsFirst(Target):
+    """A target on which no graph is small. A kernel then reads a large matrix in one form at every size."""
+
+
 def is_fusable(operation: Operation, target: Target) -> bool:
     return any(is_supported(operation, words) for words in usable_machines(target))
 
@@ -47,6 +52,8 @@ def is_fusable(operation: Operation, target: Target) -> bool:
 def is_small(graph: Graph, target: Target) -> bool:
     """Whether `fuse` will take all of a graph's heavy work, so that other kernels would only split it up."""
     if not (machines := usable_machines(target)) or target.weight_dtype or target.compute_dtype:
+        return False
+    if isinstance(target, KernelsFirst):
         return False
     weights = graph.weights.values()
     if any(_is_narrow(weight) and weight.size > MOST_WIDENED for weight in weights):

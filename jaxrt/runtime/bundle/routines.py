@@ -1,7 +1,7 @@
 """Compiles a turn or a step into a routine: a program over a bundle's weights, state and working memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrt.graph import Graph, Value, evaluate, struct, trace
 from jaxrt.kernels.program import LINE, Address, Slab, encode, plan_arena
-from jaxrt.optimize import optimize
+from jaxrt.optimize import Target, optimize
 from jaxrt.runtime.bundle.file import WeightArea
 from jaxrt.runtime.compile.link import link
 from jaxrt.runtime.compile.packing import Packing, nbytes, with_packed_state
@@ -47,18 +47,22 @@ class Routine:
 class RoutineMaker:
     """Makes the routines of one bundle, and gathers their `weights`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, kind: type[Target]) -> None:
         self.engine, self.weights = engine, WeightArea()
+        self.most_read = 0
+        """The most bytes of weights that one routine reads."""
+        self._target = kind(**asdict(engine.target) | {"native": True, "closed": True})
         self._derived: list[jax.Array] = []  # While these are held, each is derived just once.
 
     def __call__(self, graph: Graph, packing: Packing) -> Routine:
-        weights, target = self.engine.weights, replace(self.engine.target, native=True, closed=True)
+        weights, target = self.engine.weights, self._target
         optimized = optimize(
             _without_keys(with_packed_state(graph, packing)), weights, target, weights.derived
         )
         graph = optimized.graph
         arrays = weights.derive(graph.weights, optimized.recipes)
         self._derived += arrays.values()
+        self.most_read = max(self.most_read, sum(x.nbytes for x in graph.weights.values()))
 
         known = {
             x: Address(_WEIGHTS, self.weights.add(arrays[name], name)) for name, x in graph.weights.items()

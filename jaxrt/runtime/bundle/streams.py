@@ -11,15 +11,17 @@ from jaxrt.runtime.streaming.ahead import is_worth_skipping
 from jaxrt.runtime.streaming.job import Job, Stage
 from jaxrt.runtime.streaming.variant import LADDER, Variant
 
-_SHORT_LADDER = (1, 4, 16)
+SHORT_LADDER = (1, 4, 16)
 """Longer steps gain a model without caches little, and its working memory grows with the longest."""
 
 
 class StreamTables:
-    def __init__(self, live: Variant) -> None:
+    """`ladder` has the sizes of the steps, for a model without caches."""
+
+    def __init__(self, live: Variant, ladder: tuple[int, ...]) -> None:
         self.variant = variant = copy.copy(live)
         schedule = variant.schedule
-        variant.ladder = LADDER if schedule.caches else _SHORT_LADDER
+        variant.ladder = LADDER if schedule.caches else ladder
         variant.skips = is_worth_skipping(variant)
         most = schedule.limit // schedule.pulse
         rows = range(min(2 * variant.ladder[-1], most) + 1)

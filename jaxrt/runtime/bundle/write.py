@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,10 +17,12 @@ from jaxrt.graph import inline
 from jaxrt.graph.axes import changed
 from jaxrt.native.library import library
 from jaxrt.native.words import WordWriter, dtype_code
+from jaxrt.optimize import Target
+from jaxrt.optimize.machine.fusion import KernelsFirst
 from jaxrt.pulse.pulsed import Timing
-from jaxrt.runtime.bundle.file import write_file
+from jaxrt.runtime.bundle.file import WeightArea, write_file
 from jaxrt.runtime.bundle.routines import Routine, RoutineMaker, plain, state_offsets
-from jaxrt.runtime.bundle.streams import StreamTables
+from jaxrt.runtime.bundle.streams import SHORT_LADDER, StreamTables
 from jaxrt.runtime.capture.tracer import Tracer
 from jaxrt.runtime.compile.footprint import is_zero
 from jaxrt.runtime.compile.packing import nbytes
@@ -29,10 +31,21 @@ from jaxrt.runtime.export.encoding import encode_structure
 from jaxrt.runtime.moment import Moment, Runner
 from jaxrt.runtime.placement import to_host
 from jaxrt.runtime.streaming.runner import Streams
-from jaxrt.runtime.wire import identity, saved_leaves, weights_identity
+from jaxrt.runtime.wire import identity, model_identity, saved_leaves, unsized_identity, weights_identity
 from jaxrt.tensor import format_sizes
 
 _MOST_VARIANTS = 256
+_SPARE_BYTES, _MOST_SMALL = 1 << 17, 1 << 23
+"""Repeats of up to the first size are let be. With more weights than the second, no step is small."""
+
+
+class _Body(NamedTuple):
+    """The words of all variants, how each one's outputs nest, and the bytes of weights that repeat others."""
+
+    words: np.ndarray
+    structures: list[Any]
+    weights: WeightArea
+    repeated: int
 
 
 def write_bundle(
@@ -51,9 +64,7 @@ def write_bundle(
     signature, symbol = runner.signature, runner.symbol if isinstance(runner, Streams) else None
     variants = list(_variants(runner, symbol, sizes))
     takes = encode_structure(signature.structure, records=False)
-    make, body, structures = RoutineMaker(engine), WordWriter(), []
-    for own in variants:
-        structures.append((_stream if symbol else _turn)(body, runner, own, make))
+    body, structures, weights, _ = _leanest(runner, variants)
     if len(set(structures)) > 1:
         raise Error("the model's outputs nest differently at these sizes. Write a bundle for each.")
 
@@ -62,14 +73,42 @@ def write_bundle(
     listed = f" at {' or '.join(map(format_sizes, variants))}" if variants[0] else ""
     index = WordWriter().text(json.dumps(notes)).text(f"{signature}{listed}")
     pulse = runner.example.schedule.pulse if isinstance(runner, Streams) else 0
-    index.add(make.weights.checksum(), weights_identity(engine), pulse)
+    index.add(weights.checksum(), weights_identity(engine), model_identity(engine))
+    index.add(unsized_identity(runner.start()) if symbol else 0, pulse)
     paths = jax.tree.leaves_with_path(structures[0].unflatten([0] * structures[0].num_leaves))
     for names in (signature.places, [f"output{jax.tree_util.keystr(path)}" for path, _ in paths]):
         index.add(len(names))
         for name in names:
             index.text(name)
     with blame(os.fspath(path), "write"):
-        write_file(target, np.concatenate([index.add(len(variants)).words(), body.words()]), make.weights)
+        write_file(target, np.concatenate([index.add(len(variants)).words(), body]), weights)
+
+
+def _leanest(runner: Runner, variants: Sequence[Mapping[str, int]]) -> _Body:
+    """The machine takes small steps and the kernels large ones, and each lays a matrix out in its own way.
+
+    Where that would store much twice, a stream loses its longest step, or the kernels take all steps.
+    """
+    best = _body(runner, variants, Target, SHORT_LADDER)
+    has_short_steps = isinstance(runner, Streams) and not runner.example.schedule.caches
+    for kind, ladder in [(Target, SHORT_LADDER[:-1])] * has_short_steps + [(KernelsFirst, SHORT_LADDER)]:
+        needed = best.weights.nbytes - best.repeated
+        if best.repeated <= max(_SPARE_BYTES, needed // 8) or needed > _MOST_SMALL:
+            break
+        other = _body(runner, variants, kind, ladder)
+        best = other if other.weights.nbytes < needed + best.repeated // 2 else best
+    return best
+
+
+def _body(
+    runner: Runner, variants: Sequence[Mapping[str, int]], kind: type[Target], ladder: tuple[int, ...]
+) -> _Body:
+    make, index = RoutineMaker(runner.engine, kind), WordWriter()
+    if isinstance(runner, Streams):
+        structures = [_stream(index, runner, sizes, make, ladder) for sizes in variants]
+    else:
+        structures = [_turn(index, runner, sizes, make) for sizes in variants]
+    return _Body(index.words(), structures, make.weights, make.weights.nbytes - make.most_read)
 
 
 def _turn(index: WordWriter, runner: Any, sizes: Mapping[str, int], make: RoutineMaker) -> Any:
@@ -81,8 +120,10 @@ def _turn(index: WordWriter, runner: Any, sizes: Mapping[str, int], make: Routin
     return trace.structure
 
 
-def _stream(index: WordWriter, runner: Any, sizes: Mapping[str, int], make: RoutineMaker) -> Any:
-    tables = StreamTables(variant := runner.variant(sizes))
+def _stream(
+    index: WordWriter, runner: Streams, sizes: Mapping[str, int], make: RoutineMaker, ladder: tuple[int, ...]
+) -> Any:
+    tables = StreamTables(variant := runner.variant(sizes), ladder)
     schedule = variant.schedule
     routines = [make(variant.trace(step).graph, variant.packing) for step in tables.steps]
     inputs = zip(map(plain, variant.frames(schedule.pulse)), schedule.inputs, strict=True)

@@ -79,7 +79,7 @@ class Mutator {
   }
 
   void damage_state(std::vector<char>& state) {
-    constexpr int64_t kChecked = 3, kPosition = 5, kHeader = 11;
+    constexpr int64_t kChecked = 3, kPosition = 6, kHeader = 12;
     Words words(state.size() / 8);
     std::memcpy(words.data(), state.data(), state.size());
     if (below(2)) damage(words.data() + kPosition, kHeader - kPosition);

@@ -53,6 +53,7 @@ jaxrt_status read(jaxrt_bundle& bundle, const char* data, size_t bytes, const ch
   Reader reader({bundle.index.data(), header.index_words});
   bundle.notes = reader.text(), bundle.signature = reader.text();
   bundle.weights_checksum = reader.word(), bundle.weights_identity = reader.word();
+  bundle.model_identity = reader.word(), bundle.unsized_identity = reader.word();
   bundle.pulse = reader.between(0, INT32_MAX);
   for (auto* names : {&bundle.input_names, &bundle.output_names}) {
     for (int64_t left = reader.between(0, 1 << 16); left > 0; --left) names->push_back(reader.text());

@@ -22,6 +22,7 @@ struct jaxrt_bundle {
   const char* weights = nullptr;
   int64_t weight_bytes = 0;
   uint64_t weights_checksum = 0, weights_identity = 0;
+  uint64_t model_identity = 0, unsized_identity = 0;  // See jaxrt/runtime/wire.py.
 
   std::string_view notes, signature;
   int64_t pulse = 0;

@@ -17,19 +17,21 @@ struct Header {
   char magic[8];
   int64_t version;
   uint64_t checksum;  // Of all that follows.
-  uint64_t identity, weights_identity;
+  uint64_t identity, weights_identity, model_identity;
   int64_t turns, pulses, waiting, has_ended, is_given, size_count;
 };
 
 constexpr int64_t kChecked = offsetof(Header, identity);
 
 // Calls `leaf(offset in the bytes, piece of the state)` and `input(offset, index, frames)`.
-// Gives the size.
+// Gives the size. A stream that has no sizes yet has only the model's own leaves.
 template <class Leaf, class Input>
-int64_t lay_out(const jaxrt_bundle& bundle, const Progress& now, const Leaf& leaf, const Input& input) {
+int64_t lay_out(const jaxrt_bundle& bundle, const Progress& now, bool is_sized, const Leaf& leaf,
+                const Input& input) {
   const Variant& variant = *now.variant;
-  int64_t at = sizeof(Header) + 8 * variant.sizes.size;
-  for (const Variant::Piece& piece : variant.leaves) leaf(at, piece), at += round_up(piece.bytes, 8);
+  const int64_t leaves = is_sized ? static_cast<int64_t>(variant.leaves.size()) : variant.model_leaves;
+  int64_t at = sizeof(Header) + 8 * is_sized * variant.sizes.size;
+  for (int64_t i = 0; i < leaves; ++i) leaf(at, variant.leaves[i]), at += round_up(variant.leaves[i].bytes, 8);
   for (size_t i = 0; bundle.pulse && i < variant.inputs.size(); ++i) {
     const Port& port = variant.inputs[i];
     const int64_t frames = port.is_timed() ? now.waiting * (port.rate / bundle.pulse) : now.is_given;
@@ -38,9 +40,9 @@ int64_t lay_out(const jaxrt_bundle& bundle, const Progress& now, const Leaf& lea
   return at;
 }
 
-int64_t size_of(const jaxrt_bundle& bundle, const Progress& now) {
+int64_t size_of(const jaxrt_bundle& bundle, const Progress& now, bool is_sized = true) {
   const auto skip = [](auto...) {};
-  return lay_out(bundle, now, skip, skip);
+  return lay_out(bundle, now, is_sized, skip, skip);
 }
 
 jaxrt_status restore(jaxrt_session& session, const char* data, size_t bytes) {
@@ -60,7 +62,8 @@ jaxrt_status restore(jaxrt_session& session, const char* data, size_t bytes) {
   require(header.version == kVersion && bytes % 8 == 0 &&
               checksum(data + kChecked, (bytes - kChecked) / 8) == header.checksum,
           "it is cut short, or has changed");
-  const auto is_it = [&](const Variant& variant) { return variant.identity == header.identity; };
+  const bool is_sized = !bundle.pulse || header.identity != bundle.unsized_identity;
+  const auto is_it = [&](const Variant& variant) { return !is_sized || variant.identity == header.identity; };
   const auto variant = std::find_if(bundle.variants.begin(), bundle.variants.end(), is_it);
   if (variant == bundle.variants.end()) {
     return fail(JAXRT_BAD_FILE,
@@ -71,6 +74,10 @@ jaxrt_status restore(jaxrt_session& session, const char* data, size_t bytes) {
     return fail(JAXRT_BAD_FILE,
                 "the state was saved with other weights. Use a bundle of the plan that it came from.");
   }
+  const uint64_t difference = header.model_identity ^ bundle.model_identity;
+  if (difference && difference >> 32 == 0) {
+    return fail(JAXRT_BAD_FILE, "the state is of another model. Use a bundle of the plan that it came from.");
+  }
   const Progress now{&*variant, header.turns, header.pulses, header.waiting,
                      header.has_ended != 0, header.is_given != 0};
   const int64_t pulse = std::max<int64_t>(bundle.pulse, 1);
@@ -78,15 +85,17 @@ jaxrt_status restore(jaxrt_session& session, const char* data, size_t bytes) {
   require(0 <= now.turns && now.turns < INT64_MAX / 2 && 0 <= now.pulses && now.pulses <= most &&
               0 <= now.waiting && now.waiting < pulse &&
               (now.has_ended || now.pulses * pulse + now.waiting <= variant->limit) &&
-              (bundle.pulse || !now.has_ended),
+              (bundle.pulse || !now.has_ended) &&
+              (is_sized || !(now.pulses || now.waiting || now.has_ended || now.is_given)),
           "its position is out of range");
-  require(header.size_count == variant->sizes.size && static_cast<uint64_t>(size_of(bundle, now)) == bytes,
+  require(header.size_count == is_sized * variant->sizes.size &&
+              static_cast<uint64_t>(size_of(bundle, now, is_sized)) == bytes,
           "it has the wrong size");
 
   session.initialize(*variant);  // What is not saved must not depend on what the session held.
   session.now = now;
   lay_out(
-      bundle, now,
+      bundle, now, is_sized,
       [&](int64_t at, const Variant::Piece& leaf) {
         std::memcpy(session.state.data() + leaf.offset, data + at, leaf.bytes);
       },
@@ -116,12 +125,12 @@ jaxrt_status jaxrt_save_state(const jaxrt_session* session, void* place, size_t 
   }
   char* data = static_cast<char*>(std::memset(place, 0, bytes));
   Header header{{'J', 'A', 'X', 'R', 'T', 'S', 'T', 'A'}, kVersion, 0, variant.identity,
-                session->bundle->weights_identity, now.turns, now.pulses, now.waiting, now.has_ended,
-                now.is_given && variant.hold, variant.sizes.size};
+                session->bundle->weights_identity, session->bundle->model_identity, now.turns, now.pulses,
+                now.waiting, now.has_ended, now.is_given && variant.hold, variant.sizes.size};
   std::memcpy(data, &header, sizeof header);
   std::memcpy(data + sizeof header, variant.sizes.data, 8 * variant.sizes.size);
   lay_out(
-      *session->bundle, now,
+      *session->bundle, now, true,
       [&](int64_t at, const Variant::Piece& leaf) {
         std::memcpy(data + at, session->state.data() + leaf.offset, leaf.bytes);
       },
