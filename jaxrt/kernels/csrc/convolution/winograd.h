@@ -33,8 +33,9 @@ template <class Tiling> double cost(const Convolution& conv) {
   // A transform costs about as much as this many more tiles, inputs and outputs would.
   constexpr double kMoreTiles = 5, kMoreChannels = 10;
   constexpr double kSpan = Tiling::kTile + 2, kAtOnce = sizeof(float) / sizeof(typename Tiling::Element);
-  constexpr double kMissesCache = Tiling::kTile == 4 ? 1.2 : 1;
-  return kMissesCache * kSpan * kSpan / kAtOnce * (count_tiles<Tiling>(conv.window) + kMoreTiles) *
+  // The widest vectors wait for the second cache, of which large tiles ask more.
+  constexpr double kWaiting = Tiling::kTile == 4 && kFloats == 16 ? 1.12 : 1;
+  return kWaiting * kSpan * kSpan / kAtOnce * (count_tiles<Tiling>(conv.window) + kMoreTiles) *
          (round_up(conv.inputs, kFloats) + kAtOnce * kMoreChannels) * (conv.outputs + kMoreChannels);
 }
 
