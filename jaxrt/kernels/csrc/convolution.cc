@@ -1,4 +1,4 @@
-// Convolution and pooling in float32, channels last. jaxrt/kernels/convolution.py gives the contracts.
+// Convolution and pooling of float32, channels last. jaxrt/kernels/convolution.py gives the contracts.
 #include <limits>
 
 #include "convolution/channelwise.h"
@@ -14,7 +14,19 @@ JAXRT_KERNEL(convolve) {
   const Convolution conv(call);
   if (call.output(0).size() == 0) return;
   const Direct direct(conv);
-  winograd::suits(conv) ? winograd::run(call, conv, direct) : direct.run(call);
+  if (!winograd::applies(conv)) return direct.run(call);
+
+  using namespace winograd;
+  const double plain = double(conv.window.pixels()) * conv.depth * conv.outputs / (conv.paired() ? 2 : 1);
+  const double fours = cost<Fours>(conv), least = std::min(plain, fours);
+  if constexpr (kMayPair) {
+    // With an odd number of inputs, pairs would straddle the taps.
+    if (conv.paired() && conv.inputs % 2 == 0 && cost<Twos<BFloat16>>(conv) < least) {
+      return run<Twos<BFloat16>>(call, conv, direct);
+    }
+  }
+  if (cost<Twos<float>>(conv) < least) return run<Twos<float>>(call, conv, direct);
+  fours < plain ? run<Fours>(call, conv, direct) : direct.run(call);
 }
 
 JAXRT_KERNEL(depthwise) {
