@@ -5,31 +5,60 @@ import importlib.util
 import inspect
 import operator
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxrt.cli.config import ModelSection
 from jaxrt.errors import Error, InputError
+from jaxrt.formats import open_checkpoint
 
 RUN_CONFIG = "config.yaml"
 """The config that serves a run folder, which training writes there."""
 
 
-def build_model(section: ModelSection) -> Any:
-    """The model that a config names, with the weights of its checkpoint if it has one."""
+def build_model(section: ModelSection, inputs: Mapping[str, str] | None = None) -> Any:
+    """The model that a config names, with the weights of its checkpoint if it has one.
+
+    `inputs` are specs that replace those of an ONNX file.
+    """
     from jaxrt.models import from_pretrained
     from jaxrt.weights import load
 
-    model = from_pretrained(section.pretrained) if section.pretrained else _manufacture(section)
+    if section.onnx:
+        model = load_onnx(section, inputs or {})
+    else:
+        model = from_pretrained(section.pretrained) if section.pretrained else _manufacture(section)
     return load(section.checkpoint, model, prefix=section.prefix) if section.checkpoint else model
 
 
-def build_function(section: ModelSection) -> Any:
+def build_function(section: ModelSection, inputs: Mapping[str, str] | None = None) -> Any:
     """What a plan calls: the model in evaluation mode, or the method of it that the config names."""
-    model = build_model(section)
+    model = build_model(section, inputs)
     if callable(getattr(model, "eval", None)):
         model.eval()
     return _attribute(model, section.method, "the model") if section.method else model
+
+
+def load_onnx(section: ModelSection, inputs: Mapping[str, str]) -> Any:
+    from jaxrt.onnx import load
+
+    constants = read_constants(section)
+    return load(
+        str(section.onnx), inputs=inputs, outputs=section.outputs, state=section.state, constants=constants
+    )
+
+
+def read_constants(section: ModelSection) -> dict[str, Any]:
+    """The section's constants, with an array in the place of each file."""
+
+    def read(path: str) -> Any:
+        with open_checkpoint(path) as arrays:
+            if len(arrays) != 1:
+                raise InputError(f"a constant is one array, and {path} holds {len(arrays)}.")
+            return next(iter(arrays.values())).numpy()
+
+    return {name: read(x) if isinstance(x, str) else x for name, x in section.constants.items()}
 
 
 def _manufacture(section: ModelSection) -> Any:

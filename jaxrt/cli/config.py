@@ -1,21 +1,23 @@
 """The YAML file that describes a model, its plan, its stream and its training."""
 
+import contextlib
 import reprlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from jaxrt.cli.yaml_file import read_yaml
+from jaxrt.cli.yaml_file import read_value, read_yaml
 from jaxrt.errors import Error, InputError, nearest
 from jaxrt.formats.io.paths import local
 from jaxrt.tensor import Spec
 
 
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path())
+def _beside_config(path: Path, info: ValidationInfo | None) -> Path:
+    folder: Path = ((info and info.context) or {}).get("folder", Path())
     return (folder / path.expanduser()).resolve()
 
 
@@ -29,6 +31,16 @@ def _path_or_address(source: str, info: ValidationInfo) -> str:
     return source if "://" in source else str(_beside_config(Path(source), info))
 
 
+def _onnx_file(source: str, info: ValidationInfo) -> str:
+    """A link is not followed to its end, since external data lies beside it, as in the hub's cache."""
+    path = Path(source)
+    return source if "://" in source else str(_beside_config(path.parent, info) / path.name)
+
+
+def _listed(names: Any) -> Any:
+    return [names] if isinstance(names, str | int) else names
+
+
 def _in_file_or_module(factory: str, info: ValidationInfo) -> str:
     home, _, name = factory.rpartition(":")
     if not (home and name):
@@ -36,12 +48,23 @@ def _in_file_or_module(factory: str, info: ValidationInfo) -> str:
     return f"{_beside_config(Path(home), info)}:{name}" if home.endswith(".py") else factory
 
 
-def _readable_spec(spec: str) -> str:
+def readable_spec(spec: str) -> str:
     try:
         Spec.of(spec)
     except Error as error:
         raise ValueError(str(error)) from None
     return spec
+
+
+def constant(given: Any, info: ValidationInfo | None = None) -> Any:
+    """A number, a boolean, nested lists of them, or the path of a `.npy` file. Text is read as YAML."""
+    if isinstance(given, str) and given.lower().endswith(".npy"):
+        return str(_beside_config(Path(given), info))
+    value = read_value(given) if isinstance(given, str) else given
+    with contextlib.suppress(ValueError):  # Rows of unequal length
+        if np.asarray(value).dtype.kind in "biuf":
+            return value
+    raise ValueError("it must be a number, true or false, a list such as [1, 2], or a .npy file")
 
 
 def _named_inputs(inputs: Any) -> Any:
@@ -64,6 +87,8 @@ def _on_disk(path: Path) -> Path:
 
 
 FileOption = Annotated[Path, AfterValidator(_on_disk), AfterValidator(_beside_config)]
+# Exporters name values by number, and YAML reads such a name as one.
+Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
 Rate = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
 
@@ -84,6 +109,7 @@ class _Section(pydantic.BaseModel):
 
 class ModelSection(_Section):
     pretrained: Annotated[str, AfterValidator(_local_or_remote)] | None = None
+    onnx: Annotated[str, AfterValidator(_onnx_file)] | None = None
     factory: Annotated[str, AfterValidator(_in_file_or_module)] | None = None
     arguments: dict[str, Any] = {}
     files: dict[str, FileOption] = {}
@@ -91,13 +117,24 @@ class ModelSection(_Section):
     checkpoint: Annotated[str, AfterValidator(_path_or_address)] | None = None
     prefix: str | None = None
     method: str | None = None
+    outputs: Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    state: dict[Name, Name] = {}
+    constants: dict[Name, Annotated[Any, AfterValidator(lambda given, info: constant(given, info))]] = {}
 
     @pydantic.model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if (self.pretrained is None) == (self.factory is None):
-            raise ValueError("give either `pretrained` or `factory`")
-        if self.pretrained and (self.arguments or self.files):
-            raise ValueError("`arguments` and `files` go to a `factory`, not to a `pretrained` model")
+        if [self.pretrained, self.factory, self.onnx].count(None) != 2:
+            raise ValueError("give either `pretrained` or `factory` or `onnx`")
+        if not self.factory and (self.arguments or self.files):
+            raise ValueError(
+                "`arguments` and `files` go to a `factory`, not to a `pretrained` or `onnx` model"
+            )
+        if not self.onnx and (self.outputs or self.state or self.constants):
+            raise ValueError("`outputs`, `state` and `constants` go with `onnx`")
+        if self.onnx and self.method:
+            raise ValueError("an `onnx` model has no `method`. To run a part of it, give `outputs`")
+        if self.outputs and len(set(self.outputs)) < len(self.outputs):
+            raise ValueError("`outputs` has a name twice")
         return self
 
 
@@ -110,7 +147,7 @@ class PlanSection(_Section):
 
 
 class StreamSection(_Section):
-    symbol: str = "T"
+    symbol: str | None = None
     pulse: Count = 1
     capacity: Count | None = None
     mask_value: float | None = None
@@ -141,13 +178,20 @@ class Config(_Section):
     """A whole file. Its paths are absolute once it has been read."""
 
     model: ModelSection
-    inputs: Annotated[
-        dict[str, Annotated[str, AfterValidator(_readable_spec)]], BeforeValidator(_named_inputs)
-    ]
+    inputs: (
+        Annotated[dict[Name, Annotated[str, AfterValidator(readable_spec)]], BeforeValidator(_named_inputs)]
+        | None
+    ) = None
     tokenizer: Annotated[str, AfterValidator(_local_or_remote)] | None = None
     plan: PlanSection = PlanSection()
     stream: StreamSection | None = None
     train: TrainSection | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_inputs(self) -> Self:
+        if self.inputs is None and (self.model.factory or self.model.method):
+            raise ValueError("inputs: a `factory` or a `method` needs them, as in `x: f32[B,T,80]`")
+        return self
 
 
 def read_config(path: Path) -> Config:

@@ -60,6 +60,14 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {cause}{hint}") from None
 
 
+def read_value(text: str) -> Any:
+    """What `text` would be as the value of a key, or `text` itself if it is not YAML."""
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+
+
 def _after_colon(data: bytes) -> str:
     """A hint for a key with a no-break space after it, which the parser trips over only on a later line."""
     for number, line in enumerate(data.splitlines(), 1):

@@ -39,6 +39,9 @@ def test_the_reference_has_every_option_of_a_command(command):
     parameters = typer.main.get_command(app).params
     options = {name for p in parameters for name in (*p.opts, *p.secondary_opts) if name.startswith("--")}
     section = PAGE.read_text("utf-8").split(f"## `jaxrt {command}`")[1].split("\n## ")[0]
+    if command in ("run", "stream", "describe", "profile", "compare", "export", "bundle"):
+        shared = PAGE.read_text("utf-8").split("### Model options")[1].split("\n## ")[0]
+        section += " ".join(line for line in shared.splitlines() if line.startswith("|"))
     assert set(re.findall(r"--[a-z][a-z-]*", section)) == options
 
 

@@ -9,25 +9,30 @@ from typer import Argument, Option
 from jaxrt import native
 from jaxrt.cli.io.bundles import is_bundle
 from jaxrt.cli.io.terminal import readable_size
-from jaxrt.cli.plans.options import Unexported, parse_size_sets
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
+from jaxrt.cli.plans.options import SampleRate, Unexported, largest, parse_size_sets
 from jaxrt.cli.plans.subject import open_subject
 from jaxrt.errors import Error, InputError
 from jaxrt.runtime import PulsedPlan
 
 
+@takes_model
 def bundle(
+    flags: ModelFlags,
     source: Unexported,
     target: Annotated[Path, Argument(help="The file to write, such as model.jaxrt.")],
     pulse: Annotated[
         bool | None, Option("--pulse/--whole", help="Bundle the stream. Default: if the config has one.")
     ] = None,
     size: Annotated[list[str] | None, Option(help="The sizes of a symbol: B=1, T=32,128 or B=1..4.")] = None,
+    sample_rate: SampleRate = None,
 ) -> None:
     """Write a plan as one file that runs from C or NumPy, without JAX."""
     if target.exists() and target.stat().st_size and not is_bundle(target):
         raise InputError(f"{target} exists, and is not a bundle. Name another file, such as model.jaxrt.")
     sizes: dict[str, Sequence[int]] = parse_size_sets(size)
-    subject = open_subject(source, "cpu")
+    flags.check_whole(pulse)
+    subject = open_subject(source, flags, "cpu", sizes=largest(sizes), sample_rate=sample_rate)
     if (config := subject.config) is None:
         raise InputError(f"{source} is an exported plan, whose operations are opaque. Bundle its config.")
     plan = subject.pulsed() if (bool(config.stream) if pulse is None else pulse) else subject.plan

@@ -1,17 +1,21 @@
 """`jaxrt compare`: checks a plan's outputs, and finds where they first go wrong."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
 from jaxrt.cli.io.outputs import Named, named
 from jaxrt.cli.plans import faults
 from jaxrt.cli.plans.chunks import stream_in_chunks
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
 from jaxrt.cli.plans.inputs import picked, read_arrays, read_inputs, sample_inputs
+from jaxrt.cli.plans.nodes import against_onnxruntime
 from jaxrt.cli.plans.options import SampleRate, SizeFlags, Source, parse_sizes
+from jaxrt.cli.plans.peer import import_onnxruntime
+from jaxrt.cli.plans.sources import check_sizes_apply
 from jaxrt.cli.plans.subject import Subject, arguments_for, open_subject
 from jaxrt.errors import Error, InputError
 from jaxrt.graph.precision import full_precision
@@ -20,8 +24,10 @@ from jaxrt.runtime import PulsedPlan
 _PULSES = 32
 
 
+@takes_model
 @full_precision()
 def compare(
+    flags: ModelFlags,
     source: Source,
     files: Annotated[
         list[Path] | None, Argument(help="Inputs. Default: those in --reference, or seeded ones at --size.")
@@ -31,16 +37,22 @@ def compare(
     pulse: Annotated[
         bool, Option("--pulse", help="Compare the stream with the whole-sequence call.")
     ] = False,
+    onnxruntime: Annotated[
+        bool, Option("--onnxruntime", help="Compare an ONNX file with ONNX Runtime, node by node.")
+    ] = False,
     size: SizeFlags = None,
     tolerance: Annotated[float, Option(min=0, help="Both absolute and relative.")] = 1e-4,
     sample_rate: SampleRate = None,
 ) -> None:
-    """Check outputs for NaN and infinity, and against a reference, another device or the stream."""
-    if size and (files or reference):
-        raise InputError("--size is for seeded inputs. Those in a file have their own sizes.")
+    """Check that outputs are finite, and agree with a reference, a device, the stream or ONNX Runtime."""
+    if files or reference:
+        check_sizes_apply(source, size)
+    if onnxruntime:
+        import_onnxruntime()
     sizes, expected = parse_sizes(size), read_arrays(reference) if reference else {}
-    subject = open_subject(source, trained=bool(reference))
-    plan, other = subject.plan, open_subject(source, device, trained=bool(reference)).plan if device else None
+    opened = functools.partial(open_subject, source, flags, sizes=sizes, trained=bool(reference))
+    subject, pulse = opened(), pulse or bool(flags.stream)
+    plan, other = subject.plan, opened(device).plan if device else None
     if pulse and isinstance(plan, PulsedPlan):
         raise InputError(
             "an exported stream has no whole-sequence call. Compare the config that it came from."
@@ -56,23 +68,31 @@ def compare(
         arrays = sample_inputs(plan, (_long_enough(subject, pulsed) if pulsed else {}) | sizes)
 
     arguments = arguments_for(plan, arrays)
-    outputs = named(plan.run(*arguments))
+    outputs = named(plan.run(*arguments), subject.outputs)
     problems = list(_not_finite(subject, arrays, outputs))
     if reference:
         if (wanted := picked(expected, list(outputs))) is None:
             raise InputError(f"{reference} has {list(expected)}, but the outputs are {list(outputs)}.")
-        problems += _differences(str(reference), outputs, dict(zip(outputs, wanted, strict=True)), tolerance)
-    if other and (found := _differences(str(device), outputs, named(other.run(*arguments)), tolerance)):
+        problems += faults.differences(
+            str(reference), outputs, dict(zip(outputs, wanted, strict=True)), tolerance
+        )
+    if other and (
+        found := faults.differences(
+            str(device), outputs, named(other.run(*arguments), subject.outputs), tolerance
+        )
+    ):
         problems += found
         if not subject.is_exported:
             problems.append(faults.first_difference(plan, other, arguments, tolerance))
     if pulse and pulsed:
         step = pulsed.schedule.pulse
-        streamed = stream_in_chunks(pulsed, arrays, [step, 1, 0, 5 * step + 1])
-        problems += _differences("the stream", outputs, streamed.outputs, tolerance)
+        streamed = stream_in_chunks(pulsed, arrays, [step, 1, 0, 5 * step + 1], subject.outputs)
+        problems += faults.differences("the stream", outputs, streamed.outputs, tolerance)
+    if onnxruntime:
+        problems += against_onnxruntime(subject, arrays, tolerance)
     if problems:
         raise Error("\n".join(problems))
-    print("the outputs are finite" + (" and agree" if reference or device or pulse else ""))
+    print("the outputs are finite" + (" and agree" if reference or device or pulse or onnxruntime else ""))
 
 
 def _long_enough(subject: Subject, pulsed: PulsedPlan) -> dict[str, int]:
@@ -96,21 +116,3 @@ def _not_finite(subject: Subject, arrays: list[Any], outputs: Named) -> Iterator
                 yield f"the {kind} {names[0]} is not finite"
         if not subject.is_exported:
             yield faults.first_not_finite(plan, arguments_for(plan, arrays))
-
-
-def _differences(other: str, got: Named, want: Named, tolerance: float) -> list[str]:
-    """Prints the outputs that agree, and returns a line for each of the rest."""
-    problems = []
-    for name, array in got.items():
-        if array.shape != want[name].shape:
-            problems.append(f"{name} has shape {array.shape}, and {want[name].shape} in {other}")
-            continue
-        ours, theirs = faults.widened(array), faults.widened(want[name])
-        unequal = ours != theirs  # Equal infinities cannot be subtracted.
-        largest = np.abs(ours[unequal] - theirs[unequal]).max(initial=0)
-        line = f"against {other}, {name} differs by at most {largest:.3g}"
-        if faults.are_close(array, want[name], tolerance):
-            print(line)
-        else:
-            problems.append(f"{line}, which is over the tolerance of {tolerance:g}")
-    return problems

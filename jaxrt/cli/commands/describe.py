@@ -8,10 +8,11 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxrt.cli.io.terminal import print_table, readable_size
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
 from jaxrt.cli.plans.layers import Depth, by_layer
 from jaxrt.cli.plans.options import SizeFlags, Unexported, parse_sizes
 from jaxrt.cli.plans.subject import open_subject, sizes_for
-from jaxrt.errors import InputError
+from jaxrt.errors import InputError, printable
 from jaxrt.graph.describe import OperationDescription
 from jaxrt.tensor import format_sizes
 
@@ -21,7 +22,9 @@ class Grouping(enum.StrEnum):
     OPERATION = "operation"
 
 
+@takes_model
 def describe(
+    flags: ModelFlags,
     source: Unexported,
     size: SizeFlags = None,
     by: Annotated[Grouping, Option(help="What a row stands for.")] = Grouping.LAYER,
@@ -30,12 +33,13 @@ def describe(
     as_json: Annotated[bool, Option("--json", help="Print every operation as JSON.")] = False,
 ) -> None:
     """Show the operations of one turn, as the model was written, with FLOPs and memory."""
-    given, subject = parse_sizes(size), open_subject(source, trained=False)
+    given = parse_sizes(size)
+    subject = open_subject(source, flags, sizes=given, trained=False)
     if subject.is_exported:
         raise InputError(
             f"{source} is exported, which hides its operations. Describe the config that it came from."
         )
-    plan = subject.pulsed() if pulse else subject.plan
+    plan = subject.pulsed() if pulse or flags.stream else subject.plan
     sizes = sizes_for(plan, given)
     description = plan.describe(**sizes)
     if as_json:
@@ -54,6 +58,10 @@ def describe(
             for name, ops in layers.items()
         ]
         print_table(["layer", "last output", "operations", "FLOPs"], totals, numbers=2)
+    if subject.outputs:
+        inputs = (f"{name} {spec}" for name, spec in zip(subject.names, plan.signature.specs, strict=True))
+        print(printable(f"inputs: {', '.join(inputs)}"))
+        print(printable(f"outputs: {', '.join(subject.outputs)}"))
     print(
         f"at {format_sizes(sizes) or 'its fixed sizes'}: {len(description.operations)} operations, "
         f"{description.flops:,} FLOPs, about {readable_size(description.peak_bytes)} at the peak"

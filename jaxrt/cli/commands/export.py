@@ -7,13 +7,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxrt.cli.io.terminal import readable_size
-from jaxrt.cli.plans.options import Device, Unexported, parse_size_sets
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
+from jaxrt.cli.plans.options import Device, SampleRate, Unexported, largest, parse_size_sets
 from jaxrt.cli.plans.subject import open_subject
 from jaxrt.errors import Error
 from jaxrt.runtime import PulsedPlan
 
 
+@takes_model
 def export(
+    flags: ModelFlags,
     source: Unexported,
     target: Annotated[Path, Argument(help="The folder to write.")],
     pulse: Annotated[
@@ -22,11 +25,13 @@ def export(
     size: Annotated[
         list[str] | None, Option(help="Fix, list or bound a symbol: B=1, T=32,128 or T=1..512.")
     ] = None,
+    sample_rate: SampleRate = None,
     device: Device = None,
 ) -> None:
     """Write a plan as StableHLO for CPU, CUDA and TPU, with its weights."""
     sizes: dict[str, Sequence[int]] = parse_size_sets(size)
-    subject = open_subject(source, device)
+    flags.check_whole(pulse)
+    subject = open_subject(source, flags, device, sizes=largest(sizes), sample_rate=sample_rate)
     if pulse is None:
         pulse = bool(subject.config and subject.config.stream)
     plan = subject.pulsed() if pulse else subject.plan

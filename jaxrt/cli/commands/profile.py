@@ -13,9 +13,11 @@ from jaxrt.cli.commands.describe import shapes
 from jaxrt.cli.io import plots
 from jaxrt.cli.io.outputs import check_target
 from jaxrt.cli.io.terminal import note, print_table
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
 from jaxrt.cli.plans.inputs import read_inputs, sample_inputs
 from jaxrt.cli.plans.layers import Depth, by_layer
 from jaxrt.cli.plans.options import Device, SampleRate, SizeFlags, Source, parse_sizes
+from jaxrt.cli.plans.sources import check_sizes_apply
 from jaxrt.cli.plans.subject import arguments_for, open_subject, sizes_of
 from jaxrt.errors import InputError
 from jaxrt.graph.describe import OperationDescription
@@ -26,7 +28,9 @@ Layers = Mapping[str, Sequence[int]]
 """The positions of the operations of the costliest layers."""
 
 
+@takes_model
 def profile(
+    flags: ModelFlags,
     source: Source,
     files: Annotated[list[Path] | None, Argument(help="Inputs. Default: seeded ones, at --size.")] = None,
     size: SizeFlags = None,
@@ -39,12 +43,14 @@ def profile(
 ) -> None:
     """Time a plan: its compilation, its turns, and its costliest layers and operations."""
     check_target(plot, ".png", ".svg", ".pdf")
-    if size and files:
-        raise InputError("--size is for seeded inputs. Those in a file have their own sizes.")
+    if files:
+        check_sizes_apply(source, size)
     given, figure = parse_sizes(size), plots.figure(3, share=False) if plot else None
-    subject = open_subject(source, device, trained=False)
+    subject = open_subject(source, flags, device, sizes=given, trained=False)
     if isinstance(plan := subject.plan, PulsedPlan):
         raise InputError("this is an exported stream. Time it with `jaxrt stream`.")
+    if flags.stream:
+        note("these are the times of whole sequences. `jaxrt stream` times the pushes of a stream")
     arrays = read_inputs(subject, files, sample_rate) if files else sample_inputs(plan, given)
     _report_compiled(plan, arrays, turns)
     if subject.is_exported:

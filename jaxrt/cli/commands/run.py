@@ -11,15 +11,19 @@ from jaxrt.cli.io.bundles import is_bundle, is_state
 from jaxrt.cli.io.outputs import Named, check_target, joined, named, summary, write_arrays
 from jaxrt.cli.io.texts import read_prompts
 from jaxrt.cli.plans.bundled import Bundled, check_state_target, write_state
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
 from jaxrt.cli.plans.inputs import read_inputs, sample_inputs, text_inputs
 from jaxrt.cli.plans.options import Device, Runnable, SampleRate, SizeFlags, parse_sizes
+from jaxrt.cli.plans.sources import check_sizes_apply
 from jaxrt.cli.plans.subject import arguments_for, open_subject
 from jaxrt.errors import InputError
 from jaxrt.pulse.pulsed import Timing
 from jaxrt.runtime import Plan, PulsedPlan
 
 
+@takes_model
 def run(
+    flags: ModelFlags,
     source: Runnable,
     files: Annotated[
         list[Path] | None,
@@ -49,10 +53,16 @@ def run(
         raise InputError("give files, --text or --sample, and only one of them.")
     if files and [file.suffix.lower() for file in files] == [".txt"]:
         text, files = read_prompts(files[0]), []
-    if (rows and not files) or (size and not sample):
-        raise InputError("--rows goes with files of arrays, and --size with --sample.")
-    sizes = parse_sizes(size)
-    subject = Bundled(source, device, pulse) if is_bundle(source) else open_subject(source, device)
+    if rows and not files:
+        raise InputError("--rows goes with files of arrays.")
+    if not sample:
+        check_sizes_apply(source, size)
+    sizes, pulse = parse_sizes(size), pulse or bool(flags.stream)
+    subject = (
+        Bundled(source, flags, device, pulse)
+        if is_bundle(source)
+        else open_subject(source, flags, device, sizes=sizes)
+    )
     plan = subject if isinstance(subject, Bundled) else subject.pulsed() if pulse else subject.plan
     if save_state and isinstance(plan, Bundled):
         check_state_target(save_state)
@@ -68,9 +78,10 @@ def run(
         outputs = call(
             *(plan.arguments(inputs) if isinstance(plan, Bundled) else arguments_for(plan, inputs))
         )
-        results.append(_shown(f"turn {(turn := getattr(session, 'turns', turn + 1))}", outputs))
+        turn = getattr(session, "turns", turn + 1)
+        results.append(_shown(f"turn {turn}", named(outputs, subject.outputs)))
     if timings is not None and not save_state:
-        results.append(_shown("flush", session.flush()))
+        results.append(_shown("flush", named(session.flush(), subject.outputs)))
     # The state is saved last, so a command that failed can be run again as it was.
     if output:
         write_arrays(output, _gathered(results, rows) if timings is None else joined(timings, results))
@@ -103,8 +114,7 @@ def _rows(arrays: list[Any]) -> list[Any]:
     return list(zip(*arrays, strict=True))
 
 
-def _shown(label: str, outputs: Any) -> Named:
-    arrays = named(outputs)
+def _shown(label: str, arrays: Named) -> Named:
     for name, array in arrays.items():
         print(f"{label}  {summary(name, array)}")
     return arrays

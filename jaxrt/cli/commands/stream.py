@@ -11,24 +11,34 @@ from jaxrt.cli.io.bundles import is_bundle
 from jaxrt.cli.io.outputs import Named, check_target, write_arrays
 from jaxrt.cli.plans.bundled import Bundled, Timings
 from jaxrt.cli.plans.chunks import rehearse, stream_bundle, stream_in_chunks
+from jaxrt.cli.plans.flags import ModelFlags, takes_model
 from jaxrt.cli.plans.inputs import audio_rate, read_inputs
-from jaxrt.cli.plans.options import Device, Runnable, SampleRate
+from jaxrt.cli.plans.options import Device, Runnable, SampleRate, SizeFlags, parse_sizes
+from jaxrt.cli.plans.sources import check_sizes_apply
 from jaxrt.cli.plans.subject import open_subject
-from jaxrt.errors import InputError
+from jaxrt.errors import InputError, printable
 from jaxrt.pulse.pulsed import Schedule
 
 
+@takes_model
 def stream(
+    flags: ModelFlags,
     source: Runnable,
     file: Annotated[Path, Argument(metavar="IN", help="An audio file, or arrays as .npy or .npz.")],
     output: Annotated[Path, Argument(metavar="OUT", help="A .wav, .flac, .npy or .npz file.")],
     chunk: Annotated[int | None, Option(min=1, help="Frames in each push. Default: one pulse.")] = None,
+    size: SizeFlags = None,
     sample_rate: SampleRate = None,
     device: Device = None,
 ) -> None:
     """Stream a file through a model, and report the delay, the time of a push and the real-time factor."""
     check_target(output, *WRITTEN, ".npy", ".npz")
-    subject = Bundled(source, device, must_stream=True) if is_bundle(source) else open_subject(source, device)
+    check_sizes_apply(source, size)
+    subject = (
+        Bundled(source, flags, device, must_stream=True)
+        if is_bundle(source)
+        else open_subject(source, flags, device, sizes=parse_sizes(size))
+    )
     to_audio = output.suffix.lower() in WRITTEN
     rate = audio_rate(subject, sample_rate) if to_audio else sample_rate or subject.sample_rate
     arrays = read_inputs(subject, [file], rate)
@@ -41,7 +51,7 @@ def stream(
         streamed = stream_bundle(pulsed, arrays, chunk, length)
     else:
         rehearse(pulsed, arrays, chunk)
-        streamed = stream_in_chunks(pulsed, arrays, [chunk])
+        streamed = stream_in_chunks(pulsed, arrays, [chunk], subject.outputs)
 
     frames = next(timing.rate for timing in schedule.inputs if timing)  # of the input, in one pulse
     pulses_a_second = rate / frames if rate else None
@@ -53,7 +63,7 @@ def stream(
         if timing:
             ahead = -timing.offset
             in_time = f" ({1000 * ahead / timing.rate / pulses_a_second:.1f} ms)" if pulses_a_second else ""
-            print(f"{name}: delay {ahead} frames{in_time}, at {timing.rate} frames a pulse")
+            print(f"{printable(name)}: delay {ahead} frames{in_time}, at {timing.rate} frames a pulse")
     pulses = min(chunk, length) / schedule.pulse
     lasting = f" ({1000 * pulses / pulses_a_second:,.1f} ms)" if pulses_a_second else ""
     median, slow, worst = 1000 * np.percentile(streamed.seconds, [50, 99, 100])

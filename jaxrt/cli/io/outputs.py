@@ -1,5 +1,6 @@
 """A plan's outputs: named, shown and written."""
 
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrt.errors import InputError
+from jaxrt.errors import InputError, printable
 from jaxrt.formats.io.atomic import replacing_file
 from jaxrt.formats.io.limits import blame
 from jaxrt.formats.io.paths import local
@@ -19,8 +20,14 @@ Named = dict[str, Any]
 _SHOWN = 6
 
 
-def named(outputs: Any) -> Named:
-    """Outputs on the host, by their keys. A lone one is `output`, and a tuple's are `output.0` and so on."""
+def named(outputs: Any, names: Sequence[str] | None = None) -> Named:
+    """Outputs on the host, by `names` or else by their keys.
+
+    A lone one is then `output`, and a tuple's are `output.0` and so on.
+    """
+    if names:
+        parts = dict(zip(names, outputs if len(names) > 1 else [outputs], strict=True))
+        return {key: x for name, part in parts.items() for key, x in named({name: part}).items()}
     has_no_keys = isinstance(outputs, jax.Array | np.ndarray) or type(outputs) in (tuple, list)
     tree = {"output": outputs} if has_no_keys else outputs
     return {path_name(path): to_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
@@ -36,7 +43,7 @@ def joined(timings: Sequence[Timing | None], pieces: Sequence[Named]) -> Named:
 
 def summary(name: str, array: Any) -> str:
     values = [f"{value:.4g}" for value in array.flat[:_SHOWN].tolist()] + ["..."] * (array.size > _SHOWN)
-    return f"{name}: {array.dtype}{list(array.shape)} [{' '.join(values)}]"
+    return f"{printable(name)}: {array.dtype}{list(array.shape)} [{' '.join(values)}]"
 
 
 def check_target(path: Path | None, *suffixes: str) -> None:
@@ -57,4 +64,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         if single:
             np.save(file, *plain.values())
         else:
-            np.savez(file, **plain)
+            # `np.savez` would take an output named `file` for its own parameter.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in plain.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxrt import native
-from jaxrt.cli.config import StreamSection
 from jaxrt.cli.io.bundles import is_state
+from jaxrt.cli.plans.defaults import time_symbol
+from jaxrt.cli.plans.flags import ModelFlags
 from jaxrt.cli.plans.subject import METADATA_KEY
 from jaxrt.errors import CheckpointError, InputError
 from jaxrt.formats.io.atomic import replacing_file
@@ -34,16 +35,18 @@ class Timings(NamedTuple):
 class Bundled:
     """A bundle, and what it takes to feed it from files."""
 
-    def __init__(self, path: Path, device: str | None, must_stream: bool) -> None:
+    def __init__(self, path: str, flags: ModelFlags, device: str | None, must_stream: bool) -> None:
+        flags.refuse(path, "a bundle")
         if device not in (None, "cpu", "cpu:0"):
             raise InputError(f"a bundle runs on the CPU. Leave out --device {device}, or give its config.")
         self.bundle = bundle = native.load(path)
         if must_stream and not bundle.pulse:
             raise InputError(f"{path} takes turns, and is not a stream. Bundle its config with --pulse.")
         self.signature = Signature(tuple(re.findall(r"[\w<>]+\[[^\]]*\]", bundle.signature)))
-        self.symbol = bundle.symbol or StreamSection().symbol
+        self.symbol = bundle.symbol or time_symbol(self.signature)
         noted = bundle.metadata.get(METADATA_KEY, {})
         self.names: Sequence[str] = noted.get("names") or [f"arr_{i}" for i in range(len(bundle.inputs()))]
+        self.outputs: Sequence[str] | None = noted.get("outputs")
         self.tokenizer: str | None = noted.get("tokenizer")
         rate = noted.get("sample_rate") or bundle.metadata.get("sample_rate")
         self.sample_rate = rate if isinstance(rate, int) and rate > 0 else None

@@ -26,8 +26,10 @@ class Streamed(NamedTuple):
     length: int
 
 
-def stream_in_chunks(pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence[int]) -> Streamed:
-    """Pushes chunks of these lengths, over and over, and then flushes."""
+def stream_in_chunks(
+    pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence[int], names: Sequence[str] | None
+) -> Streamed:
+    """Pushes chunks of these lengths, over and over, and then flushes. `names` are the outputs'."""
     stream, pieces, seconds, timed = pulsed.session(), [], [], 0
     for frames, part in _pushes(pulsed.schedule, arrays, chunks, sizes_of(pulsed, arrays)[pulsed.symbol]):
         arguments = arguments_for(pulsed, part)
@@ -37,8 +39,8 @@ def stream_in_chunks(pulsed: PulsedPlan, arrays: Sequence[Any], chunks: Sequence
         if pulsed.compilations == compilations:
             seconds.append(elapsed)
             timed += frames
-        pieces.append(named(outputs))
-    return Streamed(joined(pulsed.schedule.outputs, [*pieces, named(stream.flush())]), seconds, timed)
+        pieces.append(named(outputs, names))
+    return Streamed(joined(pulsed.schedule.outputs, [*pieces, named(stream.flush(), names)]), seconds, timed)
 
 
 def stream_bundle(bundled: Bundled, arrays: Sequence[Any], chunk: int, length: int) -> Streamed:
@@ -48,8 +50,9 @@ def stream_bundle(bundled: Bundled, arrays: Sequence[Any], chunk: int, length: i
         arguments, start = bundled.arguments(part), time.perf_counter()
         outputs = stream.push(*arguments)
         seconds.append(time.perf_counter() - start)
-        pieces.append(named(outputs))
-    return Streamed(joined(bundled.schedule.outputs, [*pieces, named(stream.flush())]), seconds, length)
+        pieces.append(named(outputs, bundled.outputs))
+    pieces.append(named(stream.flush(), bundled.outputs))
+    return Streamed(joined(bundled.schedule.outputs, pieces), seconds, length)
 
 
 def rehearse(pulsed: PulsedPlan, arrays: Sequence[Any], chunk: int) -> None:

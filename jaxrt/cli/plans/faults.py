@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrt.cli.io.outputs import Named
+from jaxrt.errors import printable
 from jaxrt.graph.describe import OperationDescription
 from jaxrt.runtime import Plan
 from jaxrt.runtime.placement import to_host
@@ -28,9 +30,29 @@ def is_finite(array: Any) -> bool:
 def are_close(got: Any, want: Any, tolerance: float) -> bool:
     """Integers and booleans must be equal."""
     got, want = to_host(got), to_host(want)
+    if got.shape != want.shape:
+        return False
     if got.dtype.kind in "biu" and want.dtype.kind in "biu":
         return bool(np.array_equal(got, want))
     return bool(np.allclose(widened(got), widened(want), rtol=tolerance, atol=tolerance, equal_nan=True))
+
+
+def differences(other: str, got: Named, want: Named, tolerance: float) -> list[str]:
+    """Prints the outputs that agree, and returns a line for each of the rest."""
+    problems = []
+    for name, array in got.items():
+        if array.shape != want[name].shape:
+            problems.append(f"{name} has shape {array.shape}, and {want[name].shape} in {other}")
+            continue
+        ours, theirs = widened(array), widened(want[name])
+        unequal = ours != theirs  # Equal infinities cannot be subtracted.
+        largest = np.abs(ours[unequal] - theirs[unequal]).max(initial=0)
+        line = f"against {other}, {name} differs by at most {largest:.3g}"
+        if are_close(array, want[name], tolerance):
+            print(printable(line))
+        else:
+            problems.append(f"{line}, which is over the tolerance of {tolerance:g}")
+    return problems
 
 
 def first_not_finite(plan: Plan, arguments: Any) -> str:

@@ -1,6 +1,6 @@
 """A plan's flat inputs: from arrays in files, from audio, from text, or seeded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,15 @@ from jaxrt.cli.plans.subject import Subject, sizes_for
 from jaxrt.errors import InputError
 from jaxrt.formats import open_checkpoint
 from jaxrt.runtime import Plan
+
+_UNFED = " For an input that an output feeds, pass --state, and for one that never changes, --constant."
+# What text gives an input, by the name that transformers has for it.
+_FROM_IDS: dict[str, Callable[[Any], Any]] = {
+    "input_ids": np.asarray,
+    "attention_mask": np.ones_like,
+    "token_type_ids": np.zeros_like,
+    "position_ids": lambda ids: np.arange(ids.shape[1])[None],
+}
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
@@ -50,6 +59,8 @@ def read_inputs(
         f"the plan takes the inputs {list(names)}, {subject.signature}, but "
         f"{' and '.join(held) or 'no file was given'}. "
         "Give one .npy file for each, or one .npz file with those names."
+        + _UNFED
+        * (isinstance(subject, Subject) and subject.is_onnx and len(names) > 1)
     )
 
 
@@ -62,9 +73,12 @@ def audio_rate(subject: Subject | Bundled, given: int | None) -> int:
 
 
 def text_inputs(subject: Subject | Bundled, texts: Sequence[str], tokenizer: str | None) -> list[list[Any]]:
-    """For each text, its token ids `[1, T]`, and a mask of ones if the plan has a second input."""
+    """For each text, its token ids `[1, T]` and a mask of ones, or what the inputs' names stand for."""
     specs, tokenizer = subject.signature.specs, tokenizer or subject.tokenizer
-    if len(specs) not in (1, 2) or len(specs[0].dims) != 2 or not jnp.issubdtype(specs[0].dtype, np.integer):
+    is_named = "input_ids" in subject.names and set(subject.names) <= _FROM_IDS.keys()
+    roles = list(subject.names if is_named else ("input_ids", "attention_mask")[: len(specs)])
+    ids = specs[roles.index("input_ids")] if specs and len(roles) == len(specs) else None
+    if ids is None or len(ids.dims) != 2 or not jnp.issubdtype(ids.dtype, np.integer):
         raise InputError(f"text gives token ids [1,T] and a mask, but the plan takes {subject.signature}.")
     if tokenizer is None:
         raise InputError("text needs a tokenizer. Pass --tokenizer, or set `tokenizer:` in the config.")
@@ -76,8 +90,12 @@ def text_inputs(subject: Subject | Bundled, texts: Sequence[str], tokenizer: str
         rows = list(map(Tokenizer.from_pretrained(tokenizer).encode, texts))
     if not all(rows):
         raise InputError("a text is empty. Give at least one character.")
+    dtypes = [
+        np.int32 if role == "input_ids" else spec.dtype for role, spec in zip(roles, specs, strict=True)
+    ]
     return [
-        [np.array([row], np.int32), *(np.ones((1, len(row)), s.dtype) for s in specs[1:])] for row in rows
+        [_FROM_IDS[role](np.array([row])).astype(dtype) for role, dtype in zip(roles, dtypes, strict=True)]
+        for row in rows
     ]
 
 

@@ -1,18 +1,18 @@
 """The arguments and options that several commands take."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 from typer import Argument, Option
 
 from jaxrt.errors import InputError
 
-Source = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config, a run folder or an exported plan.")]
+_MODELS = "An ONNX file, a GGUF file, a model folder, a hub id, a YAML config"
+Source = Annotated[str, Argument(metavar="MODEL", help=f"{_MODELS}, a run folder or an exported plan.")]
 Runnable = Annotated[
-    Path, Argument(metavar="CONFIG", help="A YAML config, a run folder, an exported plan or a bundle.")
+    str, Argument(metavar="MODEL", help=f"{_MODELS}, a run folder, an exported plan or a bundle.")
 ]
-Unexported = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config or a run folder.")]
+Unexported = Annotated[str, Argument(metavar="MODEL", help=f"{_MODELS} or a run folder.")]
 Device = Annotated[str | None, Option(help="cpu, gpu, tpu or gpu:1, in place of the config's.")]
 SizeFlags = Annotated[
     list[str] | None, Option("--size", help="The size of a symbol, as T=128. May be repeated.")
@@ -37,6 +37,11 @@ def parse_size_sets(options: Sequence[str] | None) -> dict[str, Sequence[int]]:
         if sets.setdefault(symbol.strip(), sizes) != sizes:
             raise InputError(f"--size gives {symbol} twice. Keep one.")
     return sets
+
+
+def largest(sets: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """A size of each symbol to try the model at."""
+    return {symbol: sizes[-1] if isinstance(sizes, range) else max(sizes) for symbol, sizes in sets.items()}
 
 
 def parse_sizes(options: Sequence[str] | None) -> dict[str, int]:

@@ -1,17 +1,19 @@
-"""What a command works on: the plan of a config, of a run folder or of an export."""
+"""What a command works on: the plan of a model, of a config, of a run folder or of an export."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxrt.cli.build import RUN_CONFIG, build_function
+from jaxrt.cli.build import build_function
 from jaxrt.cli.config import Config, ModelSection, StreamSection, read_config
 from jaxrt.cli.io.bundles import refuse_bundle
 from jaxrt.cli.io.terminal import note
-from jaxrt.errors import InputError
+from jaxrt.cli.plans import defaults
+from jaxrt.cli.plans.flags import ModelFlags
+from jaxrt.cli.plans.sources import config_path, direct_config
+from jaxrt.errors import InputError, nearest
 from jaxrt.formats.saved.artifact import is_artifact
 from jaxrt.runtime import Plan, PulsedPlan
 from jaxrt.tensor import Signature
@@ -29,6 +31,8 @@ class Subject:
     """Of the flat inputs."""
     tokenizer: str | None = None
     sample_rate: int | None = None
+    outputs: Sequence[str] | None = None
+    """The names of the outputs, where the model gives them some that its structure does not show."""
 
     @property
     def signature(self) -> Signature:
@@ -40,14 +44,21 @@ class Subject:
         return self.config is None
 
     @property
+    def is_onnx(self) -> bool:
+        return bool(self.config and self.config.model.onnx)
+
+    @property
     def metadata(self) -> dict[str, Any]:
         """What an export or a bundle must keep, to take the same files as its config."""
-        return {METADATA_KEY: {key: getattr(self, key) for key in ("names", "tokenizer", "sample_rate")}}
+        noted = {key: getattr(self, key) for key in ("names", "tokenizer", "sample_rate")}
+        return {METADATA_KEY: noted | ({"outputs": self.outputs} if self.outputs else {})}
 
     @property
     def symbol(self) -> str:
         """The symbol that stands for time, if there is any."""
-        return self.plan.symbol if isinstance(self.plan, PulsedPlan) else self._stream.symbol
+        if isinstance(self.plan, PulsedPlan):
+            return self.plan.symbol
+        return self._stream.symbol or defaults.time_symbol(self.signature)
 
     @property
     def _stream(self) -> StreamSection:
@@ -58,30 +69,68 @@ class Subject:
             return self.plan
         if self.is_exported:
             raise InputError("this plan was not exported as a stream. Export it with --pulse.")
-        if self.symbol not in self.plan.signature.symbols:
+        if self.symbol not in (symbols := self.signature.symbols):
+            problem = (
+                f"the inputs {list(self.names)}, {self.signature}, have no {self.symbol} to stream along."
+            )
+            if symbols:
+                raise InputError(
+                    f"{problem} Say which of {', '.join(symbols)} is time, with --symbol "
+                    "or as `symbol:` under `stream:`."
+                )
             raise InputError(
-                f"the inputs {self.plan.signature} have no {self.symbol} to stream along. "
-                "Write time as a symbol, and name it as `symbol:` under `stream:`."
+                f"{problem} Write time as a symbol, as in --input 'x=f32[1,T,80]' or under `inputs:`. "
+                "A model that takes one frame and its own state streams already: use `jaxrt run --rows`."
             )
         stream = self._stream
         return self.plan.pulse(self.symbol, stream.pulse, stream.capacity, mask_value=stream.mask_value)
 
 
-def open_subject(source: Path, device: str | None = None, *, trained: bool = True) -> Subject:
-    """With `trained=False`, a config whose run has not begun gives its initial weights, and no error."""
+def open_subject(
+    source: str,
+    flags: ModelFlags,
+    device: str | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    sample_rate: int | None = None,
+    trained: bool = True,
+) -> Subject:
+    """Opens what a command's first argument names.
+
+    `sizes` stand for `plan.sizes` where there is no config. With `trained=False`, a config whose run has
+    not begun gives its initial weights, and no error.
+    """
     refuse_bundle(source, "the config that it was made from")
-    if is_artifact(source):
+    direct = direct_config(source)
+    if not direct and is_artifact(source):
+        flags.refuse(source, "an exported plan")
         plan = Plan.load(source, device=device)
         numbered = {"names": [f"arr_{index}" for index in range(len(plan.signature.specs))]}
-        return Subject(plan, None, **plan.metadata.get(METADATA_KEY, numbered))
-    if source.is_dir() and not (source / RUN_CONFIG).exists():
-        raise InputError(f"{source} has neither a run's {RUN_CONFIG} nor an exported plan's plan.json.")
-    config = read_config(source / RUN_CONFIG if source.is_dir() else source)
-    options: dict[str, Any] = config.plan.model_dump() | ({"device": device} if device else {})
-    plan = Plan(build_function(_served(config, source, trained)), *config.inputs.values(), **options)
-    sample_rate = config.stream.sample_rate if config.stream else None
+        subject = Subject(plan, None, **plan.metadata.get(METADATA_KEY, numbered))
+        return dataclasses.replace(subject, sample_rate=sample_rate or subject.sample_rate)
+
+    config = flags.over(direct or read_config(config_path(source)))
+    stated = (config.inputs or {}) | flags.specs
+    model = build_function(_served(config, source, trained), stated)
+    usual: dict[str, int] = {}
+    if config.model.onnx:
+        inputs = model.inputs
+    else:
+        inputs, usual = defaults.natural_inputs(model) if config.inputs is None else (config.inputs, {})
+        inputs = _replaced(inputs, flags.specs)
+    if direct or config.inputs is None:
+        signature = Signature(tuple(inputs.values()))
+        usual = dict.fromkeys(defaults.batch_symbols(signature), 1) | usual
+        usual = {symbol: size for symbol, size in usual.items() if symbol in signature.symbols}
+    examples = usual | config.plan.sizes | (dict(sizes or {}) if direct else {})
+    section = config.plan.model_copy(update={"sizes": examples, "device": device or config.plan.device})
     return Subject(
-        plan, config, list(config.inputs), config.tokenizer or config.model.pretrained, sample_rate
+        Plan(model, *inputs.values(), **section.model_dump()),
+        config.model_copy(update={"inputs": stated, "plan": section}),
+        list(inputs),
+        config.tokenizer or defaults.tokenizer_of(config.model),
+        sample_rate or (config.stream.sample_rate if config.stream else None),
+        list(model.outputs) if config.model.onnx else None,
     )
 
 
@@ -99,7 +148,13 @@ def sizes_of(plan: Plan, arrays: Sequence[Any]) -> dict[str, int]:
     return plan.signature.solve(tuple(array.shape for array in arrays))
 
 
-def _served(config: Config, source: Path, trained: bool) -> ModelSection:
+def _replaced(inputs: Mapping[str, str], specs: Mapping[str, str]) -> dict[str, str]:
+    for name in specs.keys() - inputs.keys():
+        raise InputError(f"--input names {name!r}, but the inputs are {list(inputs)}.{nearest(name, inputs)}")
+    return {**inputs, **specs}
+
+
+def _served(config: Config, source: str, trained: bool) -> ModelSection:
     """A config that trains its model serves the newest step of that run."""
     if config.train is None:
         return config.model
