@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrt.cli.plans.sources import direct_config
+from jaxrt.models import from_pretrained
 from tests.cli.graphs import reference, write_filter, write_onnx
 from tests.cli.subjects import error_of, noise, output_of, save
 from tests.formats.sources.test_hub import hub  # noqa: F401
@@ -14,8 +15,6 @@ from tests.models import folders
 
 @pytest.mark.parametrize(("name", "inputs"), [("gpt2", ["ids"]), ("bert", ["ids", "mask"])])
 def test_a_model_folder_takes_its_natural_inputs(cli, tmp_path, name, inputs):
-    from jaxrt.models import from_pretrained
-
     arrays = folders.expected(name)[0][: len(inputs)]
     given, out = save(tmp_path / "in.npz", **dict(zip(inputs, arrays, strict=True))), tmp_path / "out.npy"
     output_of(cli("run", folders.SAMPLES / name, given, "-o", out))
@@ -51,7 +50,7 @@ def test_an_onnx_file_on_the_hub_takes_text_by_the_names_of_its_inputs(cli, tmp_
         json.dumps(folders.byte_tokenizer()),
     )
     (tmp_path / "copy/tokenizer.json").write_text(vocabulary)
-    hub.add("onnx/model.onnx", path.read_bytes()), hub.add("tokenizer.json", vocabulary)
+    shutil.copytree(tmp_path / "copy", hub.served, dirs_exist_ok=True)
     wanted = f"y: int32[1, 2] [{folders.TOKENS.index('a')} {folders.TOKENS.index('b')}]"
     for source in ("hf://owner/name/onnx/model.onnx", path):
         assert wanted in output_of(cli("run", source, "--text", "ab"))
