@@ -36,9 +36,13 @@ def batch_symbols(signature: Signature) -> list[str]:
     ]
 
 
+def other_symbols(signature: Signature) -> list[str]:
+    return [symbol for symbol in signature.symbols if symbol not in batch_symbols(signature)]
+
+
 def time_symbol(signature: Signature) -> str:
     """`T`, unless the inputs lack it and have just one other symbol besides the batch's."""
-    others = [symbol for symbol in signature.symbols if symbol not in batch_symbols(signature)]
+    others = other_symbols(signature)
     return others[0] if len(others) == 1 else _TIME
 
 

@@ -69,11 +69,11 @@ class Subject:
             return self.plan
         if self.is_exported:
             raise InputError("this plan was not exported as a stream. Export it with --pulse.")
-        if self.symbol not in (symbols := self.signature.symbols):
+        if self.symbol not in self.signature.symbols:
             problem = (
                 f"the inputs {list(self.names)}, {self.signature}, have no {self.symbol} to stream along."
             )
-            if symbols:
+            if symbols := defaults.other_symbols(self.signature):
                 raise InputError(
                     f"{problem} Say which of {', '.join(symbols)} is time, with --symbol "
                     "or as `symbol:` under `stream:`."

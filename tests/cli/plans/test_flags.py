@@ -38,7 +38,7 @@ def test_flags_and_a_config_carry_state_and_fix_constants_alike(cli, tmp_path):
 def test_a_length_that_was_fixed_at_export_is_freed_and_an_inner_value_streams(cli, tmp_path):
     path, x = write_filter(tmp_path / "m.onnx", time=4), noise(1, 2, 9)
     files = save(tmp_path / "x.npy", x), tmp_path / "out.npy"
-    assert "which of batch is time" not in error_of(
+    assert "Write time as a symbol, as in --input" in error_of(
         cli("stream", path, save(tmp_path / "4.npy", x[..., :4]), files[1])
     )
     flags = ("--input", "x=f32[N,2,L]", "--output-name", "bent", "--pulse-size", 2)
