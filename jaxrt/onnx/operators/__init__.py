@@ -1,5 +1,5 @@
 """The operators, in a file for each family. `jaxrt/onnx/table.py` says how one is written."""
 
-from jaxrt.onnx.operators import basic, layers, vision
+from jaxrt.onnx.operators import basic, layers, microsoft, ml, vision
 
-__all__ = ["basic", "layers", "vision"]
+__all__ = ["basic", "layers", "microsoft", "ml", "vision"]

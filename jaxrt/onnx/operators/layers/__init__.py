@@ -1,5 +1,27 @@
 """The layers of neural networks."""
 
-from jaxrt.onnx.operators.layers import convolution, norms, pooling, quantized, recurrent
+from jaxrt.onnx.operators.layers import (
+    attention,
+    convolution,
+    decoders,
+    norms,
+    packed,
+    pooling,
+    quantized,
+    recurrent,
+    signals,
+    training,
+)
 
-__all__ = ["convolution", "norms", "pooling", "quantized", "recurrent"]
+__all__ = [
+    "attention",
+    "convolution",
+    "decoders",
+    "norms",
+    "packed",
+    "pooling",
+    "quantized",
+    "recurrent",
+    "signals",
+    "training",
+]

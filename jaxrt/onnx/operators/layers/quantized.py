@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrt.onnx.operators.basic.casts import cast
 from jaxrt.onnx.operators.layers.convolution import biased, convolve
 from jaxrt.onnx.operators.layers.forwarding import forwards
 from jaxrt.onnx.operators.layers.norms import widened
@@ -41,13 +42,15 @@ def centred(x: Array, zero: Array) -> Array:
 
 def coded(steps: Array, zero: Array, dtype: Any = np.uint8, saturate: int = 1) -> Array:
     """The nearest code to a number of steps from the zero point, whose type it has if there is one."""
-    dtype, is_integer = (kind := dtype if zero is None else zero.dtype), jnp.issubdtype(kind, jnp.integer)
-    steps = jnp.rint(widened(steps)) if is_integer else widened(steps)
-    steps = steps if zero is None else steps + widened(zero)
-    if is_integer or saturate or jnp.finfo(dtype).bits < 8:
-        limits = jnp.iinfo(dtype) if is_integer else jnp.finfo(dtype)
-        steps = jnp.clip(steps, float(limits.min), float(limits.max))
-    return steps.astype(dtype)
+    dtype = np.dtype(dtype if zero is None else zero.dtype)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return cast(steps if zero is None else widened(steps) + widened(zero), dtype, bool(saturate))
+    codes, limits = jnp.rint(widened(steps)), jnp.iinfo(dtype)
+    return (
+        (codes if zero is None else codes + widened(zero))
+        .clip(float(limits.min), float(limits.max))
+        .astype(dtype)
+    )
 
 
 @operator("QuantizeLinear")
