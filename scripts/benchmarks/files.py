@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,13 @@ def gtcrn_files(options: Options) -> tuple[Path, Path]:
             f"pass --gtcrn a folder with {' and '.join(names)}; docs/benchmarks.md says where they are"
         )
     return options.gtcrn / names[0], options.gtcrn / names[1]
+
+
+def onnx_cases(options: Options) -> dict[Path, dict[str, Any]]:
+    """Each file in the folder of ONNX files, and what `models.json` there says of it."""
+    if options.onnx is None or not (listing := options.onnx / "models.json").exists():
+        raise Skip("pass --onnx a folder with a models.json; docs/benchmarks.md says what that holds")
+    return {options.onnx / name: case for name, case in json.loads(listing.read_text()).items()}
 
 
 def sentences() -> list[str]:

@@ -31,6 +31,7 @@ class Options:
     cache: Path
     quick: bool = False
     gtcrn: Path | None = None
+    onnx: Path | None = None
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full

@@ -54,6 +54,14 @@ def tcn_onnx(options: Options, layers: Sequence[tuple[np.ndarray, np.ndarray, in
     return files.cached(options, name, lambda path: graph.save(path, shape, shape))
 
 
+def write_perceptron(path: Path, layers: int, width: int) -> None:
+    """Each layer is two nodes, and has one square matrix."""
+    graph, x, matrix = _OnnxGraph(), "x", files.noise(width, width)
+    for _ in range(layers):
+        x = graph.add("Tanh", graph.add("MatMul", x, matrix))
+    graph.save(path, [1, width], [1, width])
+
+
 def resnet18_onnx(options: Options) -> Path:
     return files.cached(options, "resnet18.onnx", _write_resnet18)
 

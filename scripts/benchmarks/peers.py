@@ -93,6 +93,19 @@ def tract_stream(path: Path) -> Call:
     return lambda frame: state.run([frame.reshape(1, -1, 1)])[0].to_numpy().reshape(frame.shape)
 
 
+def tract_frames(path: Path, inputs: dict[str, Any], time: dict[str, int]) -> Callable[..., list[np.ndarray]]:
+    """A stream of one frame of each input, which has a dtype and a shape, along its axis of `time`."""
+    tract = installed("tract")
+    model = tract.onnx().load(path)
+    for index, (name, (_, shape)) in enumerate(inputs.items()):
+        sizes = ("S" if axis == time[name] else str(size) for axis, size in enumerate(shape))
+        model.set_input_fact(index, f"{','.join(sizes)},f32")
+    model = model.into_model()
+    model.transform(tract.Pulse(1, symbol="S"))
+    state = model.into_runnable().spawn_state()
+    return lambda *frames: [y.to_numpy() for y in state.run(list(frames))]
+
+
 def llama_cpp_push(path: Path, capacity: int) -> Call:
     return LlamaCpp(path, capacity).push
 

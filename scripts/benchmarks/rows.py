@@ -32,6 +32,7 @@ FAMILIES = {
         ("minilm", "minilm-bf16", "minilm-bundle", "minilm-accuracy", "minilm-sessions", "minilm-buckets"),
     ),
     "vision": ("ResNet", ("resnet18", "resnet18-bf16", "resnet18-bundle", "resnet50")),
+    "onnx": ("ONNX files", ("onnx-files", "onnx-frame", "onnx-minilm", "onnx-load")),
     "checkpoints": ("Checkpoints", ("read", "large-checkpoint", "many-tensors")),
     "training": ("Training", ("train", "train-memory", "save-stall")),
     "estimates": ("Estimated memory", ("peak-bytes",)),
