@@ -140,7 +140,7 @@ def _replace(editor: Rewriter, convolution: Operation, tail: _Tail) -> None:
 
 
 def _rounds(target: Target) -> bool:
-    """Whether to store kernels in bfloat16. A bundle cannot know whether its processor will gain from that."""
+    """Whether to store kernels in bfloat16. A bundle cannot know whether its processor will gain."""
     return target.compute_dtype == "bfloat16" and (target.closed or has_bfloat16_products())
 
 
