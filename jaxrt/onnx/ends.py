@@ -67,7 +67,8 @@ class End:
         fits = jax.dtypes.canonicalize_dtype(array.dtype) == jax.dtypes.canonicalize_dtype(self.dtype)
         if not (fits or (is_python and _keeps_value(array, self.dtype))):
             raise InputError(
-                f"the input {self.name!r} is {array.dtype}, but the model needs {self.dtype}. Cast it with .astype."
+                f"the input {self.name!r} is {array.dtype}, but the model needs {self.dtype}. "
+                "Cast it with .astype."
             )
         if self.dims is not None and array.ndim != len(self.dims):
             raise InputError(

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,10 +15,9 @@ from jaxrt.errors import Error, nearest
 from jaxrt.formats.io.limits import MAX_UNSTORED_BYTES, blame
 from jaxrt.onnx.ends import End
 from jaxrt.onnx.model import OnnxModel, OnnxProgram
-from jaxrt.onnx.program.build import BodyBuilder, opsets_of, pruned
+from jaxrt.onnx.program.build import BodyBuilder, opsets_of, pruned, with_arrays
 from jaxrt.onnx.program.demand import demanded
-from jaxrt.onnx.program.nodes import Body
-from jaxrt.onnx.program.source import OnnxFile, Stored
+from jaxrt.onnx.program.source import OnnxFile
 from jaxrt.onnx.program.support import check_support
 from jaxrt.onnx.values import OperatorError, narrowed
 
@@ -97,7 +95,7 @@ def _model(
         else:
             constants[name] = array
     program = OnnxProgram(
-        _with_arrays(body, file), list(ends.values()), shown, state, constants, dtypes, wanted
+        with_arrays(body, file.read), list(ends.values()), shown, state, constants, dtypes, wanted
     )
     return OnnxModel(program, variables)
 
@@ -106,9 +104,8 @@ def _check_names(option: str, names: Iterable[str], what: str, known: Collection
     for name in names:
         if name not in known:
             listed = f" It has {', '.join(map(repr, known))}." if len(known) <= 12 else ""
-            raise Error(
-                f"{option} names {name!r}, which is no {what} of the model.{nearest(str(name), known) or listed}"
-            )
+            hint = nearest(str(name), known) or listed
+            raise Error(f"{option} names {name!r}, which is no {what} of the model.{hint}")
 
 
 def _has_weights(builder: BodyBuilder) -> bool:
@@ -143,22 +140,3 @@ def _zeros(end: End) -> jax.Array:
     if np.prod(shape, dtype=float) * end.dtype.itemsize > 64 * MAX_UNSTORED_BYTES:
         raise Error(f"the state {end.name!r} is {end.spec()}, over the limit of 16 GiB.")
     return jnp.zeros(shape, jax.dtypes.canonicalize_dtype(end.dtype))
-
-
-def _with_arrays(body: Body, file: OnnxFile) -> Body:
-    """Reads the tensors in attributes. No part of the parsed file is kept, as each holds on to all of it."""
-
-    def read(name: str, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(read(name, item) for item in value)
-        if isinstance(value, Body):
-            return _with_arrays(value, file)
-        if isinstance(value, onnx.TypeProto):
-            return onnx.TypeProto.FromString(value.SerializeToString())
-        return file.read(name, value) if isinstance(value, Stored) else value
-
-    nodes = (
-        replace(node, attributes={key: read(node.name, x) for key, x in node.attributes.items()})
-        for node in body.nodes
-    )
-    return replace(body, nodes=tuple(nodes))

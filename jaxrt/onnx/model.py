@@ -49,7 +49,7 @@ class OnnxProgram:
 
 
 class OnnxModel(nnx.Module, pytree=False):
-    """An ONNX graph as a Flax module. Each variable is an attribute, under the name that the file gives it."""
+    """An ONNX graph as a Flax module. Each variable is an attribute, under its name in the file."""
 
     def __init__(self, program: OnnxProgram, variables: Mapping[str, nnx.Variable[Any]]) -> None:
         self._program = program
@@ -69,7 +69,7 @@ class OnnxModel(nnx.Module, pytree=False):
         return self._program.outputs
 
     def __call__(self, *inputs: Any) -> Any:
-        """An array for one output, and else a tuple. A sequence is a list, and an empty optional is `None`."""
+        """An array for one output, and else a tuple. A sequence is a list, and an empty optional `None`."""
         program = self._program
         if len(inputs) != len(program.inputs):
             names = ", ".join(end.name for end in program.inputs)
@@ -87,7 +87,8 @@ class OnnxModel(nnx.Module, pytree=False):
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 raise InputError(
                     f"the state {name!r} is {old.dtype}{list(old.shape)}, and its next value {output!r} is "
-                    f"{new.dtype}{list(new.shape)}. State keeps its shape: give it in `inputs=` as it will stay."
+                    f"{new.dtype}{list(new.shape)}. State keeps its shape: "
+                    "give it in `inputs=` as it will stay."
                 )
         for name, output in program.state.items():
             getattr(self, program.attributes[name]).set_value(results[output])

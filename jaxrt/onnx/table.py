@@ -4,10 +4,10 @@
     def _pad(x: Array, pads: Ints, value: Setting | None = None, *, mode: Literal["edge"] = "edge") -> Array:
 
 Positional parameters are the node's inputs, with `None` or the default for one that is left out. Keyword-only
-parameters are its attributes: text as `str`, lists as tuples, tensors as NumPy arrays, and graphs as functions
-from values to a list of values. An attribute that the signature lacks, or a value outside its `Literal`, is
-refused when the model loads. Where an old opset has an input as an attribute, that fills the parameter of
-its name. The result is one value, or a tuple of at least as many as the node uses.
+parameters are its attributes: text as `str`, lists as tuples, tensors as NumPy arrays, and graphs as
+functions from values to a list of values. An attribute that the signature lacks, or a value outside its
+`Literal`, is refused when the model loads. Where an old opset has an input as an attribute, that fills the
+parameter of its name. The result is one value, or a tuple of at least as many as the node uses.
 
 Four keywords are filled in by the interpreter:
 

@@ -31,7 +31,8 @@ def reference(path, **inputs):
 
 def write_filter(path, time="frames"):
     """Three taps, which look one frame ahead. Its outputs are not in the order of their names."""
-    text = f"""filter (float[batch,2,{time}] x) => (float[batch,3,{time}] smooth, float[batch,3,{time}] file) {{
+    text = f"""filter (float[batch,2,{time}] x)
+        => (float[batch,3,{time}] smooth, float[batch,3,{time}] file) {{
         mixed = Conv <pads = [1, 1]> (x, taps, bias)
         bent = Tanh (mixed)
         smooth = Add (bent, mixed)

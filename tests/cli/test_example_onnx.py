@@ -18,7 +18,8 @@ from tests.cli.graphs import reference, write_onnx
 from tests.cli.subjects import noise, output_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "example-onnx.md").read_text("utf-8")
-ENCODER = """encoder (float[1,1,S,32] feat_erb, float[1,2,S,96] feat_spec) => (float[1,1,S,32] e0, float[1,S,512] emb) {
+ENCODER = """encoder (float[1,1,S,32] feat_erb, float[1,2,S,96] feat_spec)
+    => (float[1,1,S,32] e0, float[1,S,512] emb) {
     e0 = Conv <pads = [2, 1, 0, 1]> (feat_erb, erb_taps)
     c0 = Conv <pads = [1, 0, 0, 0], strides = [1, 3]> (feat_spec, spec_taps)
     both = Add (e0, c0)

@@ -1,4 +1,4 @@
-"""Runs the `onnx` package's own operator cases through the backend: `python -m tests.onnx.conformance [WORD]`.
+"""Runs the `onnx` package's operator cases through the backend: `python -m tests.onnx.conformance [WORD]`.
 
 A case must pass, unless `REFUSED` says why it cannot, and then it must be refused with an error of ours.
 """
@@ -15,14 +15,25 @@ from onnx.backend.test.case.node import collect_testcases
 import jaxrt
 from jaxrt.onnx import backend
 
-REFUSED = {}
+REFUSED = {
+    "string|strnormalizer|regex|label_encoder_tensor": "text",
+    "image_decoder|tfidfvectorizer": "preparing images and words",
+    "training_dropout": "dropout while training",
+    "dilations_large_count_include_pad_is_1_ceil_mode_is_True": "the case and ONNX Runtime disagree",
+}
 RANDOM = "bernoulli|random"
 
 
 def value(x):
     if isinstance(x, list | tuple):
         return list(map(value, x))
-    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x if x is None else np.asarray(x)
+    return (
+        onnx.numpy_helper.to_array(x)
+        if isinstance(x, onnx.TensorProto)
+        else x
+        if x is None
+        else np.asarray(x)
+    )
 
 
 def compare(got, want, case):
@@ -58,7 +69,10 @@ def outcome(case):
 def main(word=""):
     with warnings.catch_warnings(action="ignore"):
         outcomes = [outcome(case) for case in collect_testcases(None) if word in case.name]
-    print(f"onnx {onnx.__version__}:", ", ".join(f"{outcomes.count(x):,} {x}" for x in ("passed", "refused", "failed")))
+    print(
+        f"onnx {onnx.__version__}:",
+        ", ".join(f"{outcomes.count(x):,} {x}" for x in ("passed", "refused", "failed")),
+    )
     return "failed" in outcomes or not outcomes
 
 

@@ -77,7 +77,9 @@ def test_everything_that_is_lacking_is_in_one_error():
         jaxrt.onnx.load(model(nodes, {"x": X}, stored={"pads": ints(0, 0, 0, 0)}))
     lines = str(caught.value).splitlines()[1:-1]
     expected = [("Frobnicate", "first"), ("acme.Twiddle", "second"), ("slope", "third"), ("spiral", "fourth")]
-    assert [all(word in line for word in words) for line, words in zip(lines, expected, strict=True)] == [True] * 4
+    assert [all(word in line for word in words) for line, words in zip(lines, expected, strict=True)] == [
+        True
+    ] * 4
 
 
 @pytest.mark.parametrize(("opset", "message"), [(6, "older than"), (1000, "newer than")])
@@ -89,7 +91,10 @@ def test_an_opset_out_of_range_is_refused(opset, message):
 def test_local_functions_take_attributes_and_call_each_other():
     leaky = node("LeakyRelu", "a", "b")
     leaky.attribute.add(name="alpha", ref_attr_name="slope", type=onnx.AttributeProto.FLOAT)
-    twice = [node("Leaky", "a", "c", domain="own", slope=0.5), node("Leaky", "c", "b", domain="own", slope=0.25)]
+    twice = [
+        node("Leaky", "a", "c", domain="own", slope=0.5),
+        node("Leaky", "c", "b", domain="own", slope=0.25),
+    ]
     functions = [function("Leaky", [leaky], attributes=["slope"]), function("Twice", twice)]
     check(model([node("Twice", "x", domain="own")], {"x": X}, functions=functions), {"x": X})
 
@@ -128,7 +133,9 @@ def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):
 
 
 def test_a_damaged_file_loads_or_is_refused_in_our_words(tmp_path):
-    small = model(LAYER, {"x": X[:, :2]}, stored={name: x[(slice(2),) * x.ndim] for name, x in WEIGHTS.items()})
+    small = model(
+        LAYER, {"x": X[:, :2]}, stored={name: x[(slice(2),) * x.ndim] for name, x in WEIGHTS.items()}
+    )
     data, rng, refused = np.frombuffer(small.SerializeToString(), np.uint8), np.random.default_rng(0), 0
     for _ in range(300):
         damaged = data.copy()

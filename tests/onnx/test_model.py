@@ -107,7 +107,12 @@ def test_errors_name_the_node():
 
 @pytest.mark.parametrize(
     ("inputs", "message"),
-    [((), "takes 1 inputs"), ((None,), "is None"), ((ints(1),), "needs float32"), ((normal(4),), "has shape")],
+    [
+        ((), "takes 1 inputs"),
+        ((None,), "is None"),
+        ((ints(1),), "needs float32"),
+        ((normal(4),), "has shape"),
+    ],
 )
 def test_a_wrong_call_is_refused(inputs, message):
     with pytest.raises(jaxrt.InputError, match=message):
@@ -118,5 +123,7 @@ def test_random_numbers_are_new_in_each_turn_and_follow_the_seed():
     plan = planned(model([node("RandomNormalLike", "x", mean=3.0, scale=2.0)], {"x": normal(4000)}))
     session, x = plan.session(seed=1), normal(4000)
     first, second, again = jax.device_get([session.run(x), session.run(x), plan.session(seed=1).run(x)])
-    np.testing.assert_allclose([first.mean(), first.std(), np.corrcoef(first, second)[0, 1]], [3, 2, 0], atol=0.1)
+    np.testing.assert_allclose(
+        [first.mean(), first.std(), np.corrcoef(first, second)[0, 1]], [3, 2, 0], atol=0.1
+    )
     np.testing.assert_array_equal(first, again)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -191,6 +191,25 @@ def pruned(body: Body, outputs: Sequence[str]) -> Body:
     read = dict.fromkeys([*(name for node in nodes for name in node.reads), *outputs])
     own = {*makers, *body.inputs}
     return Body(body.inputs, tuple(nodes), tuple(outputs), tuple(name for name in read if name not in own))
+
+
+def with_arrays(body: Body, read: Callable[[str, Stored], np.ndarray]) -> Body:
+    """Reads the tensors in attributes. No part of the parsed file is kept, as each holds on to all of it."""
+
+    def own(name: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(own(name, item) for item in value)
+        if isinstance(value, Body):
+            return with_arrays(value, read)
+        if isinstance(value, onnx.TypeProto):
+            return onnx.TypeProto.FromString(value.SerializeToString())
+        return read(name, value) if isinstance(value, Stored) else value
+
+    nodes = (
+        replace(node, attributes={key: own(node.name, x) for key, x in node.attributes.items()})
+        for node in body.nodes
+    )
+    return replace(body, nodes=tuple(nodes))
 
 
 def _with_pruned_bodies(node: OnnxNode) -> OnnxNode:

@@ -10,7 +10,7 @@ _DEMANDING = ("known", "ints", "number", "setting")
 
 
 def demanded(body: Body, varying: Iterable[str]) -> frozenset[str]:
-    """The values that decide a shape or are a setting, and all they come from, short of the data in `varying`."""
+    """The values that decide a shape or are a setting, and all they come from, short of `varying`."""
     nodes = list(body.walk())
     varying = {*varying, *(name for node in nodes for inner in node.bodies for name in inner.inputs)}
     for node in nodes:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from jaxrt.onnx.program.build import BodyBuilder, opsets_of, pruned
+from jaxrt.onnx.program.build import BodyBuilder, opsets_of, pruned, with_arrays
 from jaxrt.onnx.program.nodes import Body, OnnxNode
 from jaxrt.onnx.program.support import check_support, schema_of
 from jaxrt.onnx.values import OperatorError, is_symbolic
@@ -33,7 +33,7 @@ def expanded(node: OnnxNode, inputs: Sequence[Any]) -> tuple[Body, dict[str, np.
     body = replace(body, nodes=tuple(replace(inner, name=node.name) for inner in body.nodes))
     check_support(body)
     arrays = {name: _array(builder.stored[name]) for name in body.captures}
-    return body, arrays
+    return with_arrays(body, lambda _, stored: _array(stored)), arrays
 
 
 def _function(schema: Any, opset: int, proto: onnx.NodeProto, inputs: Sequence[Any]) -> bytes:

@@ -40,7 +40,8 @@ def test_a_gguf_file_streams_once_it_has_a_capacity(cli, tmp_path):
 
 
 def test_an_onnx_file_on_the_hub_takes_text_by_the_names_of_its_inputs(cli, tmp_path, hub):  # noqa: F811
-    text = """encoder (int64[b,n] token_type_ids, int64[b,n] input_ids, int64[b,n] attention_mask) => (int64[b,n] y) {
+    text = """encoder (int64[b,n] token_type_ids, int64[b,n] input_ids, int64[b,n] attention_mask)
+        => (int64[b,n] y) {
         masked = Mul (input_ids, attention_mask)
         y = Add (masked, token_type_ids)
     }"""

@@ -6,13 +6,18 @@ import pytest
 
 import jaxrt
 import jaxrt.native
-from tests.onnx.peer import assert_same, ints, model, node, normal, peer
+from tests.onnx.peer import assert_same, ints, model, node, normal
 
 BYTES = np.int8(40 * normal(4, 4, 3))
 HEADS = {"q_num_heads": 2, "kv_num_heads": 2, "is_causal": 1}
 LAYERS = {
     "conv": ("B,4,T", 2, [node("Conv", "x a", pads=[4, 0], dilations=[2], strides=[2])], [normal(4, 4, 3)]),
-    "transposed": ("B,4,T", 1, [node("ConvTranspose", "x a", strides=[2], group=2, auto_pad="SAME_UPPER")], [normal(4, 2, 4)]),
+    "transposed": (
+        "B,4,T",
+        1,
+        [node("ConvTranspose", "x a", strides=[2], group=2, auto_pad="SAME_UPPER")],
+        [normal(4, 2, 4)],
+    ),
     "causal": ("B,4,T", 1, [node("CausalConvWithState", "x a", "y s", domain="")], [normal(4, 1, 3)]),
     "max": ("B,4,T", 2, [node("MaxPool", "x", kernel_shape=[3], strides=[2], ceil_mode=1)], []),
     "average": ("B,4,T", 1, [node("AveragePool", "x", kernel_shape=[3], pads=[1, 1])], []),
@@ -26,10 +31,39 @@ LAYERS = {
     "lstm": ("T,B,4", 1, [node("LSTM", "x a b", hidden_size=3)], [normal(1, 12, 4), normal(1, 12, 3)]),
     "stft": ("B,T,1", 4, [node("STFT", "x a b")], [np.int64(4), normal(8)]),
     "attention": ("B,T,8", 1, [node("Attention", "x x x", **HEADS)], []),
-    "masked": ("B,T,8", 1, [node("ReduceMax", "x a", "m"), node("Transpose", "m", "n", perm=[0, 2, 1]), node("Unsqueeze", "n b", "o"), node("Attention", "x x x o", **HEADS)], [ints(2), ints(1)]),
-    "fused": ("B,T,8", 1, [node("Attention", "x a b", num_heads=2, unidirectional=1, domain="com.microsoft")], [normal(8, 24) / 3, normal(24)]),
-    "linear attention": ("B,T,8", 1, [node("LinearAttention", "x x x", "y s", q_num_heads=2, kv_num_heads=2, update_rule="linear")], []),
-    "quantized": ("B,4,T", 1, [node("QuantizeLinear", "x a b", "q"), node("QLinearConv", "q a b c a b a b", "r", pads=[2, 0]), node("DequantizeLinear", "r a b")], [np.float32(0.013), np.int8(3), BYTES // 8]),
+    "masked": (
+        "B,T,8",
+        1,
+        [
+            node("ReduceMax", "x a", "m"),
+            node("Transpose", "m", "n", perm=[0, 2, 1]),
+            node("Unsqueeze", "n b", "o"),
+            node("Attention", "x x x o", **HEADS),
+        ],
+        [ints(2), ints(1)],
+    ),
+    "fused": (
+        "B,T,8",
+        1,
+        [node("Attention", "x a b", num_heads=2, unidirectional=1, domain="com.microsoft")],
+        [normal(8, 24) / 3, normal(24)],
+    ),
+    "linear attention": (
+        "B,T,8",
+        1,
+        [node("LinearAttention", "x x x", "y s", q_num_heads=2, kv_num_heads=2, update_rule="linear")],
+        [],
+    ),
+    "quantized": (
+        "B,4,T",
+        1,
+        [
+            node("QuantizeLinear", "x a b", "q"),
+            node("QLinearConv", "q a b c a b a b", "r", pads=[2, 0]),
+            node("DequantizeLinear", "r a b"),
+        ],
+        [np.float32(0.013), np.int8(3), BYTES // 8],
+    ),
 }
 
 
@@ -38,7 +72,12 @@ def loaded(name):
     sizes = [int(size) if size.isdigit() else size for size in shape.split(",")]
     opset = 27 if name in ("causal", "linear attention") else 23
     proto = model(nodes, {"x": ("f4", sizes)}, stored=dict(zip("abc", weights, strict=False)), opset=opset)
-    return jaxrt.onnx.load(proto), normal(*[{"B": 2, "T": 21}.get(size, size) for size in sizes]), sizes.index("T"), pulse
+    return (
+        jaxrt.onnx.load(proto),
+        normal(*[{"B": 2, "T": 21}.get(size, size) for size in sizes]),
+        sizes.index("T"),
+        pulse,
+    )
 
 
 @pytest.mark.parametrize("name", [name for name, (_, pulse, *_) in LAYERS.items() if pulse])

@@ -17,7 +17,8 @@ _UNARY = {
     "Abs": "abs", "Neg": "negative", "Sign": "sign", "Floor": "floor", "Ceil": "ceil", "Round": "rint",
     "Sqrt": "sqrt", "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p",
     "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "arcsin", "Acos": "arccos", "Atan": "arctan",
-    "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh", "Asinh": "arcsinh", "Acosh": "arccosh", "Atanh": "arctanh",
+    "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh",
+    "Asinh": "arcsinh", "Acosh": "arccosh", "Atanh": "arctanh",
 }
 # fmt: on
 _BINARY = {"Add": "add", "Sub": "subtract", "Mul": "multiply"}

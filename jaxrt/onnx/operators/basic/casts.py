@@ -46,7 +46,10 @@ def cast(x: Array, dtype: np.dtype[Any], saturate: bool = True, rounding: Roundi
     if not _is_tiny(dtype):
         return x.astype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
-        return x.astype(jnp.int32).astype(dtype)  # These wrap, where XLA would saturate a float.
+        whole, limits = x.astype(jnp.int32), jnp.iinfo(dtype)
+        if jnp.issubdtype(x.dtype, jnp.floating):  # Out of range it is undefined, and the reference gives 0.
+            whole = jnp.where((whole >= limits.min) & (whole <= limits.max), whole, 0)
+        return whole.astype(dtype)
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     if dtype.name == "float8_e8m0fnu":
         return _power_of_two(x, saturate, rounding).view(dtype)

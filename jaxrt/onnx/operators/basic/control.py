@@ -1,4 +1,4 @@
-"""Branches and loops. What is decided at trace time leaves no trace, and the rest becomes JAX's control flow."""
+"""Branches and loops. What is decided at trace time leaves no trace, and the rest is JAX's control flow."""
 
 import contextlib
 import itertools

@@ -15,7 +15,7 @@ from jax import lax
 from jaxrt.onnx.table import Array, Either, operator
 from jaxrt.onnx.values import as_array, axis_in, is_known, is_symbolic, is_traced
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 
 
@@ -92,6 +92,12 @@ def _coordinates(indices: Array) -> tuple[Array, ...]:
 
 
 def _scattered(x: Array, places: tuple[Array, ...], updates: Array, reduction: Reduction) -> Array:
+    if reduction == "mean":
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        wide = jnp.promote_types(x.dtype, jnp.float32 if is_float else jnp.int32)
+        sums = _scattered(x.astype(wide), places, updates.astype(wide), "add")
+        counts = _scattered(jnp.ones_like(sums), places, jnp.ones_like(updates, wide), "add")
+        return (sums / counts if is_float else sums // counts).astype(x.dtype)
     if x.dtype == bool and reduction != "none":
         reduction = "max" if reduction in ("add", "max") else "min"
     return getattr(x.at[places], _UPDATES[reduction])(updates, mode="drop")

@@ -17,7 +17,8 @@ _BINARY = {
     "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
 }
 _COMPARISONS = {
-    "Equal": python.eq, "Less": python.lt, "LessOrEqual": python.le, "Greater": python.gt, "GreaterOrEqual": python.ge,
+    "Equal": python.eq, "Less": python.lt, "LessOrEqual": python.le,
+    "Greater": python.gt, "GreaterOrEqual": python.ge,
 }
 # fmt: on
 

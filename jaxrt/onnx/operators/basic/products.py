@@ -23,9 +23,9 @@ def _gemm(
     transA: Literal[0, 1] = 0,
     transB: Literal[0, 1] = 0,
 ) -> Array:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ValueError("it multiplies two matrices")
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    if b.ndim != 2:
+        raise ValueError("its second input must be a matrix")
+    y = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     y = y if alpha == 1 else alpha * y
     if c is not None and beta:
         y = y + (c if beta == 1 else beta * c)

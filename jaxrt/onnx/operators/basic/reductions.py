@@ -33,7 +33,7 @@ def _bound(name: str) -> Callable[..., Array]:
 
 
 def _log_sum_exp(xp: Any, x: Array, **where: Any) -> Array:
-    return jax.nn.logsumexp(x, **where) if 0 not in x.shape else xp.log(xp.sum(x, **where))
+    return jax.nn.logsumexp(_wide(x), **where) if 0 not in x.shape else xp.log(xp.sum(x, **where))
 
 
 _REDUCTIONS: dict[str, Callable[..., Array]] = {

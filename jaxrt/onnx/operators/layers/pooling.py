@@ -11,6 +11,7 @@ from jax import lax
 from jaxrt.onnx.operators.layers.norms import widened
 from jaxrt.onnx.operators.layers.windows import Padding, PerAxis, Sliding, per_axis
 from jaxrt.onnx.table import Array, Ints, operator
+from jaxrt.onnx.values import OperatorError
 
 
 def _window(
@@ -102,6 +103,13 @@ def average_pool(
     counted = stated.pads if count_include_pad else ((0, 0),) * len(window.pads)
     if counted == window.pads:
         return (sums / math.prod(window.kernel)).astype(x.dtype)
+    # Where `ceil_mode` reaches past the padding, the standard's reference counts that too. PyTorch, whose
+    # models have this, does not, nor does ONNX Runtime. PyTorch has no dilations to settle those.
+    if count_include_pad and max(window.dilations) > 1:
+        raise OperatorError(
+            "runtimes disagree on whether `count_include_pad` counts what `ceil_mode` adds to a dilated "
+            "window. Put that in `pads` to count it, or set count_include_pad=0."
+        )
     sizes = (size + sum(ends) for size, ends in zip(x.shape[2:], counted, strict=True))
     rest = tuple((a - c, b - d) for (a, b), (c, d) in zip(window.pads, counted, strict=True))
     return (sums / _sums(jnp.ones((1, 1, *sizes), sums.dtype), replace(window, pads=rest))).astype(x.dtype)

@@ -27,7 +27,7 @@ def _align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Array:
-    """A loop over the samples of a bin. With no `sampling_ratio` its length is data, so it has no gradient."""
+    """A loop over the samples of a bin. With no `sampling_ratio` its length is data, so has no gradient."""
     centred, bins = (
         opset >= 16 and coordinate_transformation_mode == "half_pixel",
         (output_height, output_width),

@@ -35,10 +35,15 @@ def test_a_loop_whose_values_grow_is_unrolled():
 
 @pytest.mark.parametrize("direction", [0, 1])
 def test_a_scan_takes_any_axis_and_direction(direction):
-    body = graph([node("Add", "sum row", "next"), node("Tanh", "next", "out")], {"sum": X, "row": X}, "next out")
+    body = graph(
+        [node("Add", "sum row", "next"), node("Tanh", "next", "out")], {"sum": X, "row": X}, "next out"
+    )
     settings = {"scan_input_axes": [1], "scan_output_axes": [-1], "scan_input_directions": [direction]}
     inputs = {"x": X, "rows": normal(3, 5)}
-    check(model([node("Scan", "x rows", "y ys", body=body, num_scan_inputs=1, **settings)], inputs, "y ys"), inputs)
+    check(
+        model([node("Scan", "x rows", "y ys", body=body, num_scan_inputs=1, **settings)], inputs, "y ys"),
+        inputs,
+    )
 
 
 def test_branches_of_different_shapes_need_a_known_condition():
