@@ -90,7 +90,7 @@ def _one_by_one(operation: Operation, x: Any, *rest: Any) -> Any:
     """For the functions that the machine's scatter lacks."""
     indices, updates, numbers = _plain(operation, x, *rest)
     axes, sizes = numbers.scatter_dims_to_operand_dims, updates.shape[1:]
-    combine = jax.vmap(lambda *pair: call(body(operation.params["update_jaxpr"]), *pair)[0])
+    combine: Any = jax.vmap(lambda *pair: call(body(operation.params["update_jaxpr"]), *pair)[0])
     lasts = np.array([x.shape[axis] - sizes[axis] for axis in axes], np.int32)
 
     def write(x: Any, item: Any) -> Any:

@@ -47,7 +47,7 @@ def _unpooled(operation: Operation, source: Any, x: Any) -> Any:
     """The gradient of max or min pooling. Each window's goes to the first of its best entries."""
     params = operation.params
     sign, strides = 1 if params["select_prim"] is lax.ge_p else -1, params["window_strides"]
-    edges = [(*edge, 0) for edge in params["padding"]]
+    edges = [(low, high, 0) for low, high in params["padding"]]
     padded = lax.pad(sign * x, np.array(-np.inf, x.dtype), edges)
 
     def tapped(array: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Compiles a turn or a step into a routine: a program over a bundle's weights, state and working memory."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ class RoutineMaker:
         self.engine, self.weights = engine, WeightArea()
         self.most_read = 0
         """The most bytes of weights that one routine reads."""
-        self._target = kind(**asdict(engine.target) | {"native": True, "closed": True})
+        self._target = replace(kind(**asdict(engine.target)), native=True, closed=True)
         self._derived: list[jax.Array] = []  # While these are held, each is derived just once.
 
     def __call__(self, graph: Graph, packing: Packing) -> Routine:
