@@ -87,7 +87,8 @@ def test_keys_past_the_filled_ones_are_never_read(instructions, queries):
     ("change", "message"),
     [
         ({"keys": 10}, "outside its buffer"),
-        ({"strides": (12, 12, 12, 2**62)}, "outside its buffer"),
+        ({"strides": (12, 12, 12, 2**20)}, "outside its buffer"),
+        ({"strides": (12, 12, 12, 2**62)}, "stride is out of range"),
         ({"offsets": ((0, -1, 0, 0, 0),)}, "outside its buffer"),
         ({"mask_queries": 5}, "mask does not fit"),
         ({"depth": 0}, "not positive"),

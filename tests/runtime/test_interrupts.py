@@ -79,7 +79,7 @@ CASES = {
     "turn in place": ("large", session, lambda s: s.run(np.ones(1))),
     "walk": ("large", session, lambda s: (s.state.inputs or s.walk(np.ones(1)), s.finish())),
     "push": ("stream", session, lambda s: s.push(frames(1))),
-    "push of three steps": ("stream", session, lambda s: s.push(frames(6))),
+    "push of three steps": ("stream", session, lambda s: s.push(frames(18))),
     "flush": ("stream", session, lambda s: s.flush()),
     "two calls": ("small", pool, lambda p: p.run(given(p, np.ones(1), np.ones(2)))),
     "two calls in place": ("large", pool, lambda p: p.run(given(p, np.ones(1), np.ones(2)))),
