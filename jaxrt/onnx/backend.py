@@ -70,12 +70,12 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Runs one node on the inputs that it names, at the newest opset or at `opset_version`."""
     given = dict(zip(filter(None, node.input), inputs, strict=True))
-    ends = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (given, node.output))
+    ins, outs = ([onnx.ValueInfoProto(name=n) for n in names if n] for names in (given, node.output))
     opset = onnx.helper.make_opsetid(
         node.domain, options.get("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
     )
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ends), opset_imports=[opset])
-    return run_model(model, given, device)
+    graph = onnx.helper.make_graph([node], "node", ins, outs)
+    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), given, device)
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:

@@ -1,8 +1,8 @@
 """What flows between nodes.
 
 A value is *known* if it is a NumPy array: a constant, or the result of arithmetic on shapes. It has ONNX's
-own dtype, or `object` if it holds symbolic sizes. Other tensors are JAX arrays, whose dtypes JAX may narrow to
-32 bits. A sequence is a list, and an absent input or an empty optional is `None`.
+own dtype, or `object` if it holds symbolic sizes. Other tensors are JAX arrays, whose dtypes JAX may narrow
+to 32 bits. A sequence is a list, and an absent input or an empty optional is `None`.
 """
 
 import math

@@ -53,12 +53,12 @@ def cores() -> int:
 
 
 def agree(outputs: Mapping[str, ArrayLike], tolerance: float = 1e-4) -> None:
-    """Raises unless each output is within `tolerance` of the first, relative to the first's norm."""
+    """Raises unless each output is within `tolerance` of the first, relative to its norm, if it has one."""
     (first, want), *others = ((name, np.asarray(y, np.float64)) for name, y in outputs.items())
     for name, got in others:
         if got.shape != want.shape:
             raise Disagreement(f"{name} gives shape {got.shape} and {first} gives {want.shape}")
-        error = np.linalg.norm(got - want) / np.linalg.norm(want)
+        error = np.linalg.norm(got - want) / (np.linalg.norm(want) or np.sqrt(want.size))
         if not error <= tolerance:  # so that NaN fails too
             raise Disagreement(f"{name} differs from {first} by {error:.2g}; {tolerance:g} is allowed")
 

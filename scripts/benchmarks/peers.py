@@ -26,6 +26,7 @@ def onnx_session(path: Path, threads: int | None = None) -> Any:
     runtime = installed("onnxruntime")
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = threads or cores()
+    settings.log_severity_level = 3  # errors only: some published files draw hundreds of warnings
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
     return runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
 

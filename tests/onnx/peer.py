@@ -68,7 +68,7 @@ def check(proto, inputs, *, tolerance=1e-5, eager=False):
 
 
 def one_node(kind, *inputs, fed=1, outputs=1, opset=21, **attributes):
-    """A model and its inputs. The first `fed` arrays are inputs, the rest are stored, and `None` is left out."""
+    """A model and its inputs. The first `fed` arrays are inputs, others are stored, and `None` is absent."""
     arrays = {f"x{index}": np.asarray(x) for index, x in enumerate(inputs) if x is not None}
     names = " ".join("_" if x is None else f"x{index}" for index, x in enumerate(inputs))
     feed = {name: x for name, x in arrays.items() if int(name[1:]) < fed}
@@ -78,5 +78,5 @@ def one_node(kind, *inputs, fed=1, outputs=1, opset=21, **attributes):
 
 
 def check_node(kind, *inputs, tolerance=1e-5, eager=False, **options):
-    """`check_node("Conv", x, w, pads=[1, 1], opset=11)`. It takes `domain=`, and the options of `one_node`."""
+    """`check_node("Conv", x, w, pads=[1, 1], opset=11)`. It takes `domain=`, and `one_node`'s options."""
     check(*one_node(kind, *inputs, **options), tolerance=tolerance, eager=eager)

@@ -50,7 +50,7 @@ def _function(schema: Any, opset: int, proto: onnx.NodeProto, inputs: Sequence[A
         data = schema.get_function_with_opset_version(newest(schema.function_opset_versions))
     if not onnx.FunctionProto.FromString(data).node:
         raise OperatorError("the standard has no definition of it for these attributes and types.")
-    return data
+    return bytes(data)
 
 
 def _type(value: Any) -> onnx.TypeProto:

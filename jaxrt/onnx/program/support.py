@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 
@@ -69,7 +70,7 @@ def _faults(node: OnnxNode) -> Iterator[str]:
         yield "only one value, of numbers, is implemented"
     elif not node.domain and _has_old_meaning(node):
         yield f"its meaning in opset {node.opset} is older than that of opset {OLDEST_OPSET}"
-    elif not (meaning or (schema and (schema.has_function or schema.has_context_dependent_function))):
+    elif not (meaning or _is_function(schema)):
         yield f"the operator is unknown at opset {node.opset}"
     else:
         yield from _misfits(node, schema) if schema else ()
@@ -81,6 +82,10 @@ def _has_old_meaning(node: OnnxNode) -> bool:
         return False
     then, since = (schema_of("", node.kind, opset) for opset in (node.opset, OLDEST_OPSET))
     return bool(then and since and then.since_version != since.since_version)
+
+
+def _is_function(schema: Any) -> bool:
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def _misfits(node: OnnxNode, schema: onnx.defs.OpSchema) -> Iterator[str]:

@@ -161,7 +161,8 @@ def _batched_scan(
 
 
 def _like(before: list[Any], after: list[Any]) -> list[Any]:
-    if _types(before) != _types(after := as_array(after)):
+    after = list(as_array(after))
+    if _types(before) != _types(after):
         raise _UnevenError(f"its body turns {_types(before)} into {_types(after)}, and they must stay alike.")
     return after
 

@@ -22,8 +22,8 @@ def _constant_of_shape(shape: Ints, *, xp: Any, value: np.ndarray | None = None)
 @operator("Expand", grows=True)
 def _expand(x: Array, shape: Ints, *, xp: Any) -> Array:
     xp = _able(xp, shape)
-    shape = check_size(jnp.broadcast_shapes(x.shape, tuple(shape)), xp)
-    return xp.broadcast_to(x if xp is np else as_array(x), shape)
+    full = check_size(jnp.broadcast_shapes(x.shape, tuple(shape)), xp)
+    return xp.broadcast_to(x if xp is np else as_array(x), full)
 
 
 @operator("Tile", grows=True)

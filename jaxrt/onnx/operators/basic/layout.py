@@ -94,7 +94,7 @@ def _pad(
         return x
     if mode == "constant":
         fill = np.zeros((), x.dtype) if value is None or not value.size else value.reshape(())
-        return lax.pad(x, as_array(fill).astype(x.dtype), [(*pair, 0) for pair in sides])
+        return lax.pad(x, as_array(fill).astype(x.dtype), [(low, high, 0) for low, high in sides])
     first = [max_dim(-before, 0) for before, _ in sides]
     last = [size + min_dim(after, 0) for size, (_, after) in zip(x.shape, sides, strict=True)]
     x = x if tuple(last) == x.shape and not any(first) else lax.slice(x, first, last)

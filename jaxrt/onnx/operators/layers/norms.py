@@ -53,7 +53,7 @@ def layer_norm(
     x: Array, scale: Array, bias: Array = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Any, ...]:
     y, *statistics = standardized(_stashed(x, stash_type), _trailing(x, axis), epsilon)
-    return affine(y, scale, bias), *(jnp.astype(s, jax_dtype(stash_type)) for s in statistics)
+    return affine(y, scale, bias), *(jnp.asarray(s, jax_dtype(stash_type)) for s in statistics)
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")

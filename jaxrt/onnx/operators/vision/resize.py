@@ -223,7 +223,8 @@ def _resize(
     )
     chosen = [axis_in(axis, x.ndim) for axis in axes or range(x.ndim)]
     before = [x.shape[axis] for axis in chosen]
-    factors, lengths = ([] if given is None else given.tolist() for given in (scales, sizes))
+    factors: list[Any] = [] if scales is None else scales.tolist()
+    lengths: list[Any] = [] if sizes is None else sizes.tolist()
     if sorted(map(len, (factors, lengths))) != [0, len(chosen)]:
         raise ValueError(f"it needs either {len(chosen)} scales or as many sizes")
     if factors:
@@ -236,8 +237,9 @@ def _resize(
             pick = min if keep_aspect_ratio_policy == "not_larger" else max
             factors = [pick(factors)] * len(chosen)
             lengths = [int(size * factors[0] + 0.5) for size in before]
-    crops = how.source == "tf_crop_and_resize" and roi is not None and roi.size
-    regions = roi.reshape(2, len(chosen)).T.tolist() if crops else [(0, 1)] * len(chosen)
+    regions = [(0, 1)] * len(chosen)
+    if how.source == "tf_crop_and_resize" and roi is not None and roi.size:
+        regions = roi.reshape(2, len(chosen)).T.tolist()
     found = map(_Axis, before, lengths, factors, regions)
     return _resized(x, dict(zip(chosen, found, strict=True)), how, extrapolation_value)
 

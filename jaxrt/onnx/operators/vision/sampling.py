@@ -37,7 +37,7 @@ def weighted_reads(image: Array, axes: Sequence[Taps], *first: Array) -> list[Ar
     for corner in itertools.product(*axes):
         indices = tuple(index.astype(np.int32) for index, _ in corner)
         pixels = image.at[*first, *indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        terms.append(pixels * math.prod(weight for _, weight in corner)[..., None])
+        terms.append(pixels * jnp.expand_dims(math.prod(weight for _, weight in corner), -1))
     return terms
 
 

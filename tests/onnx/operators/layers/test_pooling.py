@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import jaxrt
 from tests.onnx.operators.layers.draw import Draw
 from tests.onnx.peer import check_node, ints, normal
 
@@ -21,6 +22,13 @@ def test_max_pooling_finds_the_first_of_equal_maxima(seed):
 def test_averages_count_the_padding_as_onnx_runtime_does(seed):
     x, window = drawn(draw := Draw(seed))
     check_node("AveragePool", x, count_include_pad=draw.one(0, 1), **window)
+
+
+def test_an_average_that_runtimes_disagree_on_is_refused():
+    window = {"kernel_shape": [3], "strides": [3], "dilations": [2], "ceil_mode": 1}
+    check_node("AveragePool", normal(1, 2, 9), **window)
+    with pytest.raises(jaxrt.Error, match="runtimes disagree"):
+        check_node("AveragePool", normal(1, 2, 9), count_include_pad=1, **window)
 
 
 @pytest.mark.parametrize("seed", range(2))
