@@ -98,5 +98,5 @@ def neutral(kind: str, dtype: Any) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(np.iinfo(dtype).max if reduction == "min" else np.iinfo(dtype).min, dtype)
     most = np.asarray(np.inf, dtype)
-    most = np.asarray(jnp.finfo(dtype).max, dtype) if np.isnan(most) else most  # type: ignore[no-untyped-call]
+    most = np.asarray(jnp.finfo(dtype).max, dtype) if np.isnan(most) else most
     return most if reduction == "min" else np.asarray(-most, dtype)

@@ -52,7 +52,7 @@ def _singular_values(operation: Operation, a: Any) -> Any:
 
     def step(a: Any, partners: Any) -> Any:
         squares, across = (a.conj() * a).real.sum(0), (a.conj() * a[:, partners]).sum(0)
-        lengths = jnp.sqrt(squares) + jnp.finfo(a.dtype).eps  # type: ignore[no-untyped-call]
+        lengths = jnp.sqrt(squares) + jnp.finfo(a.dtype).eps
         return _rotated(partners, squares, across, a), abs(across) / (lengths * lengths[partners])
 
     def values(a: Any) -> Any:
