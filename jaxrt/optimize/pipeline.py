@@ -14,8 +14,10 @@ from jaxrt.optimize.rewrites import repeats, scans, simplify
 from jaxrt.optimize.select import (
     attention,
     batch_norm,
+    channels_last,
     convolution,
     norms,
+    phases,
     pooling,
     prefixes,
     products,
@@ -26,6 +28,8 @@ from jaxrt.optimize.storage import folding, precision, tables
 
 REWRITES = (simplify.simplify, scans.hoist_from_scans, scans.merge_scans)
 KERNELS = (
+    channels_last.keep_channels_last,
+    phases.split_phases,
     convolution.native_convolutions,
     pooling.native_pooling,
     products.native_products,

@@ -117,6 +117,12 @@ def channels_first(x, kernel, scale, bias):
     return jax.nn.relu(lax.conv(x, kernel, (1,), "SAME") / scale[:, None] + bias[:, None] + x)
 
 
+def excited(x, kernel, bias):
+    y = lax.conv(x, kernel, (1, 1), "SAME") + bias[:, None, None]
+    y = y * jax.nn.sigmoid(y.mean((2, 3), keepdims=True))
+    return jnp.concatenate([jnp.repeat(y[:, :4, ::2], 2, 2), jnp.flip(y[:, 4:], 3)], 1)
+
+
 def recurrent(h, xs, inward, around, bias, reverse=False):
     def step(h, x):
         h = jnp.tanh(x @ inward + h @ (around * 0.5).T + bias)
@@ -247,6 +253,15 @@ BLOCKS = {
         channels_first,
         [normal(16, 16, 16)],
         [normal(16, 16, 16, scale=0.1), normal(16) + 4, normal(16)],
+    ),
+    "channels kept last": Block(
+        "keep_channels_last", excited, [normal(8, *_CUBE)], [normal(8, 8, 3, 3, scale=0.1), normal(8)]
+    ),
+    "transposed convolution": Block(
+        "split_phases",
+        lambda x, kernel: lax.conv_transpose(x, kernel, (2, 2), "SAME"),
+        [normal(4, 4, 4, 4)],
+        [normal(4, 4, 4, 4, scale=0.2)],
     ),
     "max pooling": Block(
         "native_pooling",
