@@ -14,7 +14,7 @@ JAXRT_KERNEL(convolve) {
   const Convolution conv(call);
   if (call.output(0).size() == 0) return;
   const Direct direct(conv);
-  if (!winograd::applies(conv)) return direct.run(call);
+  if (conv.blocked() || !winograd::applies(conv)) return direct.run(call);
 
   using namespace winograd;
   const double plain = double(conv.window.pixels()) * conv.depth * conv.outputs / (conv.paired() ? 2 : 1);

@@ -1,6 +1,7 @@
 // x times one or more packed matrices, each result with its own epilogue. product.py has the contract.
 #include <optional>
 
+#include "amx.h"
 #include "call.h"
 #include "product/epilogue.h"
 #include "product/tile.h"
@@ -42,12 +43,16 @@ struct Result {
 struct Product {
   const float* x;
   int64_t rows, depth, chunks;
-  bool narrow;  // Whether x is rounded to bfloat16.
-  bool paired;  // Whether it is also stored so, for the processor's own bfloat16 product.
+  bool narrow;   // Whether x is rounded to bfloat16.
+  bool paired;   // Whether it is also stored so, for the processor's own bfloat16 product.
+  bool blocked;  // Whether the matrix unit takes it. x is then stored as [blocks, steps, kBlock, kBlock].
   int result_count;
   Result results[kMaxResults];
 
-  int64_t row_bytes() const { return chunks * kChunk * (paired ? 2 : 4); }
+  int64_t row_bytes() const { return round_up(chunks, blocked ? 2 : 1) * kChunk * (paired ? 2 : 4); }
+
+  // The rows that are multiplied together. Tiles are as even as can be, since a low one is slower for each row.
+  int64_t tile_rows(int64_t count) const { return blocked ? amx::kBlock : ceil_div(count, ceil_div(count, kTileRows)); }
 };
 
 template <class W> const Tiles* bfloat16_tiles(const Product& product) {
@@ -101,6 +106,7 @@ void read_product(const Call& call, Product& product) {
   product.chunks = ceil_div(product.depth, kChunk);
   product.narrow = call.scalar<bool>("narrow");
   product.paired = kFloats == 16 && product.narrow && jaxrt_supports("avx512bf16");
+  product.blocked = product.paired && product.rows > kFewRows && amx::usable();
   require(call.outputs() <= kMaxResults, "too many results");
   product.result_count = call.outputs();
 
@@ -138,19 +144,28 @@ void read_product(const Call& call, Product& product) {
   }
 }
 
-// Tiles are as even as can be, since a low one is slower for each row.
-int64_t tile_rows(int64_t rows) { return ceil_div(rows, ceil_div(rows, kTileRows)); }
+#if defined(__AVX512F__)
+void pack_block(const float* x, int64_t rows, int64_t depth, BFloat16* block) {
+  for (int64_t r = 0; r < rows; ++r, x += depth) {
+    for (int64_t k = 0; k < depth; k += amx::kBlock) {
+      const Vec second = k + kFloats < depth ? load(x + k + kFloats, depth - k - kFloats) : Vec{};
+      store(block + (k + r) * amx::kBlock, load(x + k, depth - k), second);
+    }
+  }
+}
+#endif
 
 // Stores the rows of x from `first` as tiles.
 void pack_rows(const Product& product, int64_t first, int64_t rows, char* tiles) {
-  const int64_t step = tile_rows(rows);
+  const int64_t step = product.tile_rows(rows);
   for (int64_t r = 0; r < rows; r += step) {
     const float* x = product.x + (first + r) * product.depth;
     const int64_t height = std::min(step, rows - r);
     char* tile = tiles + r * product.row_bytes();
 #if defined(__AVX512F__)
     if (product.paired) {
-      pack_tile<false>(x, height, product.depth, reinterpret_cast<BFloat16*>(tile));
+      const auto pack = product.blocked ? pack_block : pack_tile<false, BFloat16>;
+      pack(x, height, product.depth, reinterpret_cast<BFloat16*>(tile));
       continue;
     }
 #endif
@@ -163,12 +178,13 @@ void pack_rows(const Product& product, int64_t first, int64_t rows, char* tiles)
 class OpenPanel {
  public:
   // For more than a few rows, a compact panel is written to `expanded`.
-  void open(const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows, BFloat16* expanded) {
-    stored_ = matrix.data + panel * matrix.panel_bytes;
-    bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = ceil_div(rows, kTileRows);
-    const int pass_count = passes(tile_rows(rows));
+  void open(const Product& product, const Matrix& matrix, CompactLayout layout, int64_t panel, int64_t rows,
+            BFloat16* expanded) {
+    stored_ = matrix.data + panel * matrix.panel_bytes, blocked_ = product.blocked;
+    bytes_ = matrix.panel_bytes, chunks_ = layout.chunks, tile_count_ = ceil_div(rows, product.tile_rows(rows));
+    const int pass_count = blocked_ ? 1 : passes(product.tile_rows(rows));
     lines_ = round_up(ceil_div(bytes_ / chunks_ / 64, tile_count_), pass_count);
-    is_streamed_ = matrix.expanding == nullptr ? tile_count_ == 1 : rows <= kFewRows;
+    is_streamed_ = matrix.expanding == nullptr ? tile_count_ == 1 : rows <= kFewRows && !blocked_;
     look_ahead_ = kLookAhead + (pass_count > 1 ? kSlab * bytes_ / chunks_ : 0);
     source_ = stored_, tiles_ = matrix.tiles;
     if (matrix.expanding == nullptr) return;
@@ -184,8 +200,11 @@ class OpenPanel {
   void multiply(const char* x, int64_t tile, int64_t height, int columns, float* out) const {
     // A lone tile may stream its panel. Otherwise the tiles share the fetching of the next one.
     const int64_t lead = is_streamed_ ? look_ahead_ : bytes_ + tile * lines_ * 64 * chunks_;
-    const Cut cut{is_streamed_ ? kSlab : chunks_, columns};
-    (*tiles_)[height - 1](x, source_, chunks_, cut, {stored_ + lead, lines_}, out);
+    Prefetch ahead{stored_ + lead, lines_};
+    if (!blocked_) return (*tiles_)[height - 1](x, source_, chunks_, {is_streamed_ ? kSlab : chunks_, columns}, ahead, out);
+    const char* w = static_cast<const char*>(source_);
+    amx::multiply({x, height, 64, 64 * amx::kBlock}, {w, w + 64, chunks_ * kChunk / 2, 128}, out, false,
+                  [&] { ahead.step(), ahead.step(); });
   }
 
  private:
@@ -194,13 +213,13 @@ class OpenPanel {
   const Tiles* tiles_;
   int64_t bytes_, chunks_, tile_count_, look_ahead_;
   int lines_;
-  bool is_streamed_;
+  bool is_streamed_, blocked_;
   std::optional<CompactReader> compact_;
 };
 
 void compute_panel(const Product& product, const Result& result, int64_t panel, const char* x, int64_t first,
                    int64_t rows, BFloat16* expanded) {
-  alignas(64) float temporaries[kMaxMatrices + kMaxSteps][kTileRows * kPanel];
+  alignas(64) float sums[kMaxMatrices][amx::kBlock * kPanel], temporaries[kMaxSteps][kTileRows * kPanel];
   alignas(64) float constants[kMaxConstants][kPanel];
   Patch values[kMaxMatrices + kMaxOperands + kMaxConstants + kMaxSteps];
   Patch* const operands = values + result.matrix_count;
@@ -211,29 +230,33 @@ void compute_panel(const Product& product, const Result& result, int64_t panel, 
   }
 
   const int64_t column = panel * kPanel, columns = std::min<int64_t>(kPanel, result.columns - column);
-  const int64_t step = tile_rows(rows);
+  const int64_t step = product.tile_rows(rows);
   OpenPanel panels[kMaxMatrices];
   for (int m = 0; m < result.matrix_count; ++m) {
-    panels[m].open(result.matrices[m], {result.panels, product.chunks}, panel, rows,
+    panels[m].open(product, result.matrices[m], {result.panels, product.chunks}, panel, rows,
                    expanded + m * product.chunks * kChunkSize);
   }
+  const auto from_row = [&](Patch whole, int64_t r) {
+    return Patch{whole.data + (first + r) * whole.stride + column, whole.stride};
+  };
+  const Patch out{result.data, result.columns};
   for (int64_t tile = 0, r = 0; r < rows; ++tile, r += step) {
     const int64_t height = std::min(step, rows - r);
-    const Patch out = {result.data + (first + r) * result.columns + column, result.columns};
-    prefetch(out, height);
+    prefetch(from_row(out, r), height);
     for (int o = 0; o < result.operand_count; ++o) {
-      const Patch& operand = result.operands[o];
-      operands[o] = {operand.data + (first + r) * operand.stride + column, operand.stride};
-      prefetch(operands[o], operand.stride == 0 ? 1 : height);
+      prefetch(from_row(result.operands[o], r), result.operands[o].stride == 0 ? 1 : height);
     }
     for (int m = 0; m < result.matrix_count; ++m) {
-      panels[m].multiply(x + r * product.row_bytes(), tile, height, columns, temporaries[m]);
-      values[m] = {temporaries[m], kPanel};
+      panels[m].multiply(x + r * product.row_bytes(), tile, height, columns, sums[m]);
     }
-    for (int s = 0; s < result.step_count; ++s) {
-      const auto& [op, left, right] = result.steps[s];
-      steps[s] = s + 1 < result.step_count ? Patch{temporaries[kMaxMatrices + s], kPanel} : out;
-      apply(op, steps[s], values[left], values[right], height, columns);
+    for (int64_t done = 0; done < height; done += kTileRows) {
+      for (int m = 0; m < result.matrix_count; ++m) values[m] = {sums[m] + done * kPanel, kPanel};
+      for (int o = 0; o < result.operand_count; ++o) operands[o] = from_row(result.operands[o], r + done);
+      for (int s = 0; s < result.step_count; ++s) {
+        const auto& [op, left, right] = result.steps[s];
+        steps[s] = s + 1 < result.step_count ? Patch{temporaries[s], kPanel} : from_row(out, r + done);
+        apply(op, steps[s], values[left], values[right], std::min<int64_t>(kTileRows, height - done), columns);
+      }
     }
   }
 }
@@ -243,7 +266,7 @@ int64_t block_rows(const Product& product, int threads) {
   int64_t blocks = ceil_div(product.rows, std::max<int64_t>(kBlockBytes / product.row_bytes(), 48));
   // With rows of its own, a thread finds them in its own cache at the next product.
   if (product.rows >= 48 * threads) blocks = round_up(blocks, threads);
-  return ceil_div(product.rows, blocks);
+  return round_up(ceil_div(product.rows, blocks), product.blocked ? amx::kBlock : 1);
 }
 
 // The room that a thread needs for the compact panels of one result.
@@ -274,6 +297,7 @@ void run(const Call& call) {
     if (worker.previous < 0 || worker.previous / groups != task / groups) {
       pack_rows(product, first, rows, worker.memory);
     }
+    const amx::Unit unit(product.blocked);
     BFloat16* expanded = reinterpret_cast<BFloat16*>(worker.memory + x_bytes);
     const int64_t begin = task % groups * group, end = std::min(begin + group, panels);
     for (int64_t index = begin; index < end; ++index) {

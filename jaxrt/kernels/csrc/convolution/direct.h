@@ -27,7 +27,7 @@ class Direct {
 
   // The floats that `compute` works in.
   int64_t room(int64_t pixels, int64_t strips) const {
-    return widened() + pixels * (kStride + kStrip * (patches_.chunks() == 1 ? 1 : strips));
+    return widened() + padded(pixels) * (kStride + kStrip * (patches_.chunks() == 1 ? 1 : strips));
   }
 
   // Writes some strips of a group, for ranges of at most kMostPixels pixels in all.
@@ -43,8 +43,9 @@ class Direct {
 
     const int64_t last = patches_.chunks() - 1;
     // With one chunk a strip is written at once, and the next can use its room.
-    const int64_t sum_stride = last == 0 ? 0 : count * kStrip;
+    const int64_t sum_stride = last == 0 ? 0 : padded(count) * kStrip;
     Patches::Chunk copies;
+    const amx::Unit unit(conv_.blocked());
 
     for (int64_t chunk = 0; chunk <= last; ++chunk) {
       patches_.describe(patches_.rows(chunk), copies);
@@ -53,7 +54,7 @@ class Direct {
         patches_.gather(copies, x, *segment, row);
       }
       for (int64_t s = strips.begin; s < strips.end; ++s) {
-        float* sums = rows + count * kStride + (s - strips.begin) * sum_stride;
+        float* sums = rows + padded(count) * kStride + (s - strips.begin) * sum_stride;
         Strip strip = conv_.strip(group, s, patches_.rows(chunk));
         if (conv_.form == Form::kWidened) strip = widen(strip, copies.depth, room);
         const Strip next = s + 1 < strips.end
@@ -62,14 +63,17 @@ class Direct {
         const auto done = [&](int first, int size) {
           if (chunk == last) write(pixels + first, size, group, s, sums + first * kStrip);
         };
-        conv_.paired() ? multiply<kStride, kMayPair>(rows, count, strip, sums, chunk > 0, next, done)
-                       : multiply<kStride>(rows, count, strip, sums, chunk > 0, next, done);
+        conv_.blocked()  ? multiply_blocks<kStride>(rows, count, strip, sums, chunk > 0, next, done)
+        : conv_.paired() ? multiply<kStride, kMayPair>(rows, count, strip, sums, chunk > 0, next, done)
+                         : multiply<kStride>(rows, count, strip, sums, chunk > 0, next, done);
       }
     }
   }
 
  private:
   static constexpr int kStride = Patches::kStride;
+
+  int64_t padded(int64_t pixels) const { return round_up(pixels, conv_.blocked() ? amx::kHalf : 1); }
 
   // The floats for a chunk of a strip whose weights are widened.
   int64_t widened() const { return conv_.form == Form::kWidened ? Patches::kMostDepth * kStrip : 0; }

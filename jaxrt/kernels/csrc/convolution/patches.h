@@ -38,7 +38,8 @@ class Patches {
   explicit Patches(const Convolution& conv)
       : conv_(conv),
         window_(conv.window),
-        chunk_rows_(round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth << conv.paired())), kPanel)) {
+        chunk_rows_(round_up(ceil_div(conv.depth, ceil_div(conv.depth, kMostDepth << conv.paired())),
+                             kPanel << conv.blocked())) {
     for (int a = 0; a < kAxes; ++a) {
       interior_[a] = window_.axes[a].interior();
       has_interior_ &= interior_[a].size() > 0;
@@ -105,9 +106,9 @@ class Patches {
   template <class X> void gather_as(const Chunk& chunk, const float* x, const Segment& segment, X* rows) const {
     const Axis columns = window_.axes[2];
     const int64_t channels = conv_.channels, count = segment.count;
-    // What completes a last pair meets a weight of zero, and so must not be a NaN.
-    if (std::is_same_v<X, BFloat16> && chunk.depth % 2) {
-      for (int64_t p = 0; p < count; ++p) rows[p * kPerRow<X> + chunk.depth] = {};
+    // What completes a last pair or step meets weights of zero, and so must not be a NaN.
+    if (const int64_t step = conv_.blocked() ? amx::kBlock : 2; std::is_same_v<X, BFloat16> && chunk.depth % step) {
+      for (int64_t p = 0; p < count; ++p) std::memset(rows + p * kPerRow<X> + chunk.depth, 0, sizeof(Vec));
     }
     if (const float* corner = segment.corner) {
       for (const Run run : Span<Run>{chunk.runs, chunk.run_count}) {

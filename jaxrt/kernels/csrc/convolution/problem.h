@@ -12,6 +12,7 @@ enum class Form {
   kExact,    // The weights are floats.
   kWidened,  // They are bfloat16, and become floats as they are used.
   kPaired,   // They are bfloat16, and the input is rounded too, for the processor's own product.
+  kBlocked,  // The same, for its matrix unit.
 };
 
 inline constexpr bool kMayPair = kFloats == 16;
@@ -30,6 +31,7 @@ struct Convolution {
       : window(call, call.input(0), call.output(0)),
         output(call),
         form(!call.input(1).holds<BFloat16>()           ? Form::kExact
+             : amx::usable()                            ? Form::kBlocked
              : kMayPair && jaxrt_supports("avx512bf16") ? Form::kPaired
                                                         : Form::kWidened),
         x(call.input(0).data<float>()),
@@ -48,7 +50,8 @@ struct Convolution {
   }
 
   bool narrow() const { return form != Form::kExact; }
-  bool paired() const { return kMayPair && form == Form::kPaired; }
+  bool paired() const { return kMayPair && form >= Form::kPaired; }
+  bool blocked() const { return kMayPair && form == Form::kBlocked; }
 
   // The rows of a panel that hold so many rows of the weights.
   int64_t stored(int64_t rows) const { return narrow() ? ceil_div(rows, 2) : rows; }

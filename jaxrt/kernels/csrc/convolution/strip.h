@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "amx.h"
 #include "bfloat16.h"
 #include "call.h"
 
@@ -100,6 +101,26 @@ JAXRT_INLINE void multiply(const float* rows, int count, const Strip& strip, flo
     done(first, size);
     first += size;
     next.data += pace * strip.depth;
+  }
+}
+
+// The same for pairs, on the matrix unit. `rows` and `sums` must have room for whole halves of a block.
+template <int kStride, class Done>
+JAXRT_INLINE void multiply_blocks(const float* rows, int count, const Strip& strip, float* sums, bool add, Strip next,
+                                  const Done& done) {
+  const auto bytes = [](const float* data) { return reinterpret_cast<const char*>(data); };
+  const float* right = strip.data + (strip.panels > 1 ? strip.stride : 0);
+  const int lines = ceil_div(next.depth, ceil_div(count, amx::kBlock) * ceil_div(strip.depth, amx::kHalf));
+  const auto fetch = [&] {
+    for (int line = 0; line < lines; ++line, next.data += kPanel) {
+      __builtin_prefetch(next.data, 0, 2), __builtin_prefetch(next.data + next.stride, 0, 2);
+    }
+  };
+  for (int first = 0; first < count; first += amx::kBlock) {
+    const int size = std::min(amx::kBlock, count - first);
+    amx::multiply({bytes(rows + first * kStride), size, 4 * kStride, 64}, {bytes(strip.data), bytes(right), strip.depth, 64},
+                  sums + first * kStrip, add, fetch);
+    done(first, size);
   }
 }
 

@@ -58,6 +58,6 @@ struct jaxrt_refusal {
   const char* problem;
 };
 
-// Whether the processor and the operating system can run "portable", "avx2", "avx512" or "avx512bf16" code.
-// It only reads a table that is filled when the program starts.
+// Whether the processor and the operating system can run "portable", "avx2", "avx512", "avx512bf16" or "amx" code.
+// It only reads a table, but for the first question about "amx", which asks the system for its use.
 extern "C" JAXRT_API bool jaxrt_supports(const char* instructions);

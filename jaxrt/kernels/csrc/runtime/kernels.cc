@@ -2,6 +2,12 @@
 
 #include <cstdlib>
 
+#if defined(JAXRT_WITH_AVX512) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 // A bundle stores these names, so none may go or change its meaning.
 #define JAXRT_KERNELS(X)                                                           \
   X("machine.run", machine) X("machine64.run", machine64)                          \
@@ -25,6 +31,23 @@ template <size_t N> const jaxrt_kernel* find_in(const Named (&table)[N], std::st
     if (entry.name == name) return entry.kernel;
   }
   return nullptr;
+}
+
+// Linux lends the matrix registers only to a process that asks, since they make its signal frames larger.
+[[maybe_unused]] bool is_granted_amx() {
+#if defined(JAXRT_WITH_AVX512) && defined(__linux__)
+  static const bool granted = [] {
+    constexpr unsigned kTilesOfBFloat16 = 1u << 22 | 1u << 24;
+    constexpr long kRequestPermission = 0x1023, kTileData = 18;
+    const char* wanted = std::getenv("JAXRT_AMX");
+    unsigned a, b, c, d;
+    return !(wanted && std::string_view(wanted) == "off") && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+           (d & kTilesOfBFloat16) == kTilesOfBFloat16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return granted;
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -55,6 +78,7 @@ bool jaxrt_supports(const char* instructions) {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (name == "avx512") return avx512;
   if (name == "avx512bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
+  if (name == "amx") return jaxrt_supports("avx512bf16") && is_granted_amx();
 #endif
   return name == "portable";
 }
