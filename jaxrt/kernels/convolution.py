@@ -44,9 +44,9 @@ class _Work:
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
 
-def is_depthwise(inputs: int, groups: int) -> bool:
-    """Whether a convolution with so many `inputs` in each group keeps its channels apart."""
-    return inputs == 1 and groups > 1
+def is_depthwise(shape: Sequence[int], groups: int) -> bool:
+    """Whether a kernel `[*taps, inputs / groups, outputs]` is best run with its channels kept apart."""
+    return shape[-2] == 1 and groups > 1 and shape[-1] < PANEL * groups
 
 
 def pack(kernel: Any, groups: int) -> Any:
@@ -54,8 +54,8 @@ def pack(kernel: Any, groups: int) -> Any:
 
     It is float32, or bfloat16 unless it `is_depthwise`. csrc/convolution/problem.h describes the layouts.
     """
-    *_, inputs, outputs = kernel.shape
-    if is_depthwise(inputs, groups):
+    outputs = kernel.shape[-1]
+    if is_depthwise(kernel.shape, groups):
         return kernel.reshape(-1, outputs)
     grouped = kernel.reshape(-1, groups, outputs // groups)
     pair = 2 if kernel.dtype == jnp.bfloat16 else 1

@@ -10,12 +10,13 @@ from jaxrt.optimize.closing import closure, constants, costs, expansion, windows
 from jaxrt.optimize.contract import Optimized, Target
 from jaxrt.optimize.machine.fusion import fuse, is_small
 from jaxrt.optimize.rewriter import Pass, Rewriter
-from jaxrt.optimize.rewrites import repeats, scans, simplify
+from jaxrt.optimize.rewrites import boxes, repeats, scans, simplify, transposes
 from jaxrt.optimize.select import (
     attention,
     batch_norm,
     channels_last,
     convolution,
+    grouped,
     norms,
     phases,
     pooling,
@@ -26,10 +27,17 @@ from jaxrt.optimize.select import (
 )
 from jaxrt.optimize.storage import folding, precision, tables
 
-REWRITES = (simplify.simplify, scans.hoist_from_scans, scans.merge_scans)
+REWRITES = (
+    simplify.simplify,
+    boxes.update_boxes,
+    transposes.read_untransposed,
+    scans.hoist_from_scans,
+    scans.merge_scans,
+)
 KERNELS = (
     channels_last.keep_channels_last,
     phases.split_phases,
+    grouped.convolve_groups,
     convolution.native_convolutions,
     pooling.native_pooling,
     products.native_products,

@@ -50,6 +50,11 @@ template <int kTo> JAXRT_INLINE void fill(const void* from, int64_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(kTo) : "memory");
 }
 
+// The same for data that should not push the weights out of the first cache.
+template <int kTo> JAXRT_INLINE void fill_once(const void* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "n"(kTo) : "memory");
+}
+
 template <int kSum> JAXRT_INLINE void start(const float* from, bool add) {
   if (add) return fill<kSum>(from, 4 * kBlock);
   asm volatile("tilezero %%tmm%c0" ::"n"(kSum));
@@ -78,9 +83,9 @@ template <class Meanwhile> JAXRT_INLINE void multiply(Rows x, Columns w, float* 
       }
       w = {reinterpret_cast<const char*>(last[0]), reinterpret_cast<const char*>(last[1]), w.pairs, sizeof(Bits)};
     }
-    fill<4>(x.data, x.stride), fill<6>(w.left, w.stride), add_product<0, 4, 6>();
+    fill_once<4>(x.data, x.stride), fill<6>(w.left, w.stride), add_product<0, 4, 6>();
     fill<7>(w.right, w.stride), add_product<1, 4, 7>();
-    if (is_tall) fill<5>(x.data + kHalf * x.stride, x.stride), add_product<2, 5, 6>(), add_product<3, 5, 7>();
+    if (is_tall) fill_once<5>(x.data + kHalf * x.stride, x.stride), add_product<2, 5, 6>(), add_product<3, 5, 7>();
     meanwhile();
   }
   finish<0>(sums), finish<1>(sums + kHalf);

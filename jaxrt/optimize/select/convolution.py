@@ -24,6 +24,9 @@ _LEAST_WORK = 200_000
 _LEAST_GROUPED_WORK = 20_000
 """The same with groups, which XLA runs tens of times more slowly."""
 
+_LEAST_NARROW_WORK = 1 << 20
+"""From here on, the empty part of a vector of very few output channels costs more than a call of XLA's."""
+
 _LEAST_REUSE = 128
 """The output positions that it takes to repay the packing of a kernel that is not a weight."""
 
@@ -65,7 +68,7 @@ def _gains(editor: Rewriter, convolution: Operation) -> bool:
     # XLA skips the zeros of a transposed convolution, and the kernel would multiply them.
     transposed = max(params["lhs_dilation"]) > 1
     # The kernel's vectors lie along the output channels, and XLA's can lie along the input's.
-    narrow = outputs <= PANEL // 2 and (inputs >= 2 * PANEL or window == 1)
+    narrow = outputs <= PANEL // 2 and (inputs >= 2 * PANEL or window == 1) and work >= _LEAST_NARROW_WORK
     # Packing at each turn costs more than it gains if the kernel is as large as the data, as in a gradient.
     packs_too_much = not editor.is_static(kernel) and (window > places or y.size < _LEAST_REUSE * outputs)
     return work >= _LEAST_WORK and not (transposed or narrow or packs_too_much)
@@ -127,7 +130,7 @@ def _replace(editor: Rewriter, convolution: Operation, tail: _Tail) -> None:
         return y.transpose(np.argsort(_channels_last(y_axes)))
 
     if ahead := editor.is_static(kernel):
-        narrow = _rounds(editor.target) and not is_depthwise(shape[-2], groups)
+        narrow = _rounds(editor.target) and not is_depthwise(shape, groups)
         dtype = jnp.dtype(jnp.bfloat16 if narrow else jnp.float32)
         kernel = editor.derive(
             f"{'bfloat16 ' * narrow}panels{order}/{groups}",
