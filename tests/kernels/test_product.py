@@ -1,4 +1,8 @@
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +11,7 @@ import pytest
 from jax import lax
 
 from jaxrt import kernels
-from jaxrt.kernels import panels
+from jaxrt.kernels import loader, panels
 from jaxrt.kernels.product import OPERATIONS, Epilogue, product
 from tests.optimize.passes import normal
 
@@ -83,6 +87,26 @@ def test_a_bfloat16_product_rounds_x_and_sums_in_float32(instructions, rows):
     matrix = matrix.astype(jnp.bfloat16)
     wanted = x.astype(jnp.bfloat16).astype(float) @ matrix.astype(float)
     np.testing.assert_allclose(jax.jit(lambda *a: multiplied(*a, narrow=True))(x, matrix), wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_bfloat16_product_of_many_rows_keeps_them_apart(instructions, seed):
+    rows, depth, columns = np.random.default_rng(seed).integers([9, 1, 1], [300, 700, 100]).tolist()
+    x, matrix, bias, residual = normal(seed, (rows, depth), (depth, columns), (columns,), (rows, columns))
+    x[3, -1], x[-1, 0], matrix = np.nan, np.inf, (matrix * depth**-0.5).astype(jnp.bfloat16)
+    steps = (("add", 0, 1), ("sub", 3, 2))
+    found = jax.jit(lambda *a: multiplied(*a, narrow=True, steps=steps))(x, matrix, bias, residual)
+    with np.errstate(invalid="ignore"):
+        wanted = x.astype(jnp.bfloat16).astype(float) @ matrix.astype(float) + bias - residual
+    np.testing.assert_allclose(found, wanted, atol=2e-5)
+
+
+def test_a_processor_with_a_matrix_unit_passes_without_it():
+    if not loader.supports("amx"):
+        pytest.skip("AMX is not in use, so the other tests have shown this")
+    files = [__file__, str(Path(__file__).with_name("test_convolution.py"))]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "bfloat16 and avx512", *files]
+    subprocess.run(command, env=os.environ | {"JAXRT_AMX": "off"}, check=True)
 
 
 def test_every_float16_is_widened_exactly(instructions):

@@ -201,7 +201,8 @@ class OpenPanel {
     // A lone tile may stream its panel. Otherwise the tiles share the fetching of the next one.
     const int64_t lead = is_streamed_ ? look_ahead_ : bytes_ + tile * lines_ * 64 * chunks_;
     Prefetch ahead{stored_ + lead, lines_};
-    if (!blocked_) return (*tiles_)[height - 1](x, source_, chunks_, {is_streamed_ ? kSlab : chunks_, columns}, ahead, out);
+    const Cut cut{is_streamed_ ? kSlab : chunks_, columns};
+    if (!blocked_) return (*tiles_)[height - 1](x, source_, chunks_, cut, ahead, out);
     const char* w = static_cast<const char*>(source_);
     amx::multiply({x, height, 64, 64 * amx::kBlock}, {w, w + 64, chunks_ * kChunk / 2, 128}, out, false,
                   [&] { ahead.step(), ahead.step(); });

@@ -116,10 +116,14 @@ class _Turner:
         shape, long = tuple(x.shape[axis] for axis in order), [axis for axis in order if x.shape[axis] != 1]
         aval = x.aval.update(shape=shape)
         if earlier := self._editor.producer(x, "transpose"):
-            return self._transposed(site, earlier.inputs[0], [earlier.params["permutation"][i] for i in order])
+            return self._transposed(
+                site, earlier.inputs[0], [earlier.params["permutation"][i] for i in order]
+            )
         if spread := self._editor.producer(x, "broadcast_in_dim"):
             places = [order.index(axis) for axis in spread.params["broadcast_dimensions"]]
-            source = self._transposed(site, spread.inputs[0], sorted(range(len(places)), key=places.__getitem__))
+            source = self._transposed(
+                site, spread.inputs[0], sorted(range(len(places)), key=places.__getitem__)
+            )
             params = {**spread.params, "shape": shape, "broadcast_dimensions": tuple(sorted(places))}
             return self._editor.add(site, [source], aval, primitive=spread.primitive, params=params)[0]
         if long == sorted(long):
@@ -128,7 +132,9 @@ class _Turner:
 
     def _reshaped(self, site: Operation, x: Value, shape: tuple[int, ...]) -> Value:
         params = {"new_sizes": shape, "dimensions": None, "sharding": None}
-        return self._editor.add(site, [x], x.aval.update(shape=shape), primitive=lax.reshape_p, params=params)[0]
+        return self._editor.add(
+            site, [x], x.aval.update(shape=shape), primitive=lax.reshape_p, params=params
+        )[0]
 
 
 def _rule(operation: Operation) -> Callable[[Operation, _Turn], _Turned | None] | None:
@@ -141,7 +147,9 @@ def _alike(operation: Operation, turn: _Turn) -> _Turned:
     changes: dict[str, Any] = {name: turn.each(given[name]) for name in _PER_AXIS & given.keys()}
     if operation.kind == "rev":
         changes["dimensions"] = tuple(sorted(turn.places(given["dimensions"])))
-    return turn, changes | {name: turn.order.index(given[name]) for name in {"dimension", "axis"} & given.keys()}
+    return turn, changes | {
+        name: turn.order.index(given[name]) for name in {"dimension", "axis"} & given.keys()
+    }
 
 
 def _reduction(operation: Operation, turn: _Turn) -> _Turned:

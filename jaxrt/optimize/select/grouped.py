@@ -23,13 +23,19 @@ def convolve_groups(editor: Rewriter, products: list[Operation]) -> None:
     """XLA would transpose both the operand and the result, to make the groups a batch."""
     for operation in filter(is_float_product, products):
         static = [editor.is_static(x) for x in operation.inputs]
-        if static[0] == static[1] or any(x.dtype != np.float32 for x in (*operation.inputs, *operation.outputs)):
+        if static[0] == static[1] or any(
+            x.dtype != np.float32 for x in (*operation.inputs, *operation.outputs)
+        ):
             continue
         side, (contracted, batch) = static.index(True), operation.params["dimension_numbers"]
         x, weights = operation.inputs[1 - side], operation.inputs[side]
         groups, depth = (math.prod(x.shape[axis] for axis in axes[1 - side]) for axes in (batch, contracted))
         rows, columns = (value.size // (groups * depth) for value in (x, weights))
-        x_axes = (*other_axes(x, contracted[1 - side], batch[1 - side]), *batch[1 - side], *contracted[1 - side])
+        x_axes = (
+            *other_axes(x, contracted[1 - side], batch[1 - side]),
+            *batch[1 - side],
+            *contracted[1 - side],
+        )
         is_in_order = list(x_axes) == sorted(x_axes)
         if groups > 1 and is_in_order and rows >= _LEAST_ROWS and columns >= PANEL:
             order = (*contracted[side], *batch[side], *other_axes(weights, contracted[side], batch[side]))

@@ -19,7 +19,10 @@ def split_phases(editor: Rewriter, convolutions: list[Operation]) -> None:
     """Takes those whose kernel is whole strides long, so that no zero has to be added to it."""
     for operation in convolutions:
         (x, kernel), (y,), params = operation.inputs, operation.outputs, operation.params
-        steps, taps = params["lhs_dilation"], (kernel.shape[axis] for axis in params["dimension_numbers"][1][2:])
+        steps, taps = (
+            params["lhs_dilation"],
+            (kernel.shape[axis] for axis in params["dimension_numbers"][1][2:]),
+        )
         others = (*params["window_strides"], *params["rhs_dilation"])
         is_plain = max(params["feature_group_count"], params["batch_group_count"], *others) == 1
         is_whole = all(size % step == 0 for size, step in zip(taps, steps, strict=True))
@@ -52,7 +55,10 @@ def _by_phases(params: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     y = y.reshape(batch, *places, *steps, width)
     y = y.transpose(0, *_woven(range(1, rank + 1), range(rank + 1, 2 * rank + 1)), 2 * rank + 1)
     y = y.reshape(batch, *np.multiply(places, steps).tolist(), width)
-    crops = [(low - size + 1, high - size + 1, 0) for (low, high), size in zip(params["padding"], sizes, strict=True)]
+    crops = [
+        (low - size + 1, high - size + 1, 0)
+        for (low, high), size in zip(params["padding"], sizes, strict=True)
+    ]
     if np.any(crops):
         y = lax.pad(y, np.float32(0), [(0, 0, 0), *crops, (0, 0, 0)])
     return y.transpose(np.argsort((y_axes[0], *y_axes[2:], y_axes[1])))

@@ -162,6 +162,16 @@ _CELL = [*several(2, 4, 4, scale=0.5), normal(4)]
 
 BLOCKS = {
     "equal operations": Block("simplify", twice, several(2, 8, 8), [], large=False),
+    "a box": Block(
+        "update_boxes",
+        lambda x, new: x.at[jnp.arange(2)[:, None] + 1, jnp.arange(2)].set(new[:2, :2]),
+        several(2, 4, 4, 4),
+        [],
+        large=False,
+    ),
+    "a transposed matrix": Block(
+        "read_untransposed", lambda x, w: w.T @ x @ w.T, [normal(8, 8)], [normal(8, 8)], large=False
+    ),
     "a mask for every head": Block(
         "drop_repeats",
         lambda x, y: jnp.where(jnp.broadcast_to(x, (4, 4, 4)) > 0, y, 1.0).transpose(1, 0, 2)[:, :1] + 1,
@@ -262,6 +272,12 @@ BLOCKS = {
         lambda x, kernel: lax.conv_transpose(x, kernel, (2, 2), "SAME"),
         [normal(4, 4, 4, 4)],
         [normal(4, 4, 4, 4, scale=0.2)],
+    ),
+    "grouped layer": Block(
+        "convolve_groups",
+        lambda x, w: jnp.einsum("tgi,gih->tgh", x, w) + x,
+        [normal(16, 16, 16)],
+        [normal(16, 16, 16, scale=0.2)],
     ),
     "max pooling": Block(
         "native_pooling",

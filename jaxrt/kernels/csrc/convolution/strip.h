@@ -118,8 +118,8 @@ JAXRT_INLINE void multiply_blocks(const float* rows, int count, const Strip& str
   };
   for (int first = 0; first < count; first += amx::kBlock) {
     const int size = std::min(amx::kBlock, count - first);
-    amx::multiply({bytes(rows + first * kStride), size, 4 * kStride, 64}, {bytes(strip.data), bytes(right), strip.depth, 64},
-                  sums + first * kStrip, add, fetch);
+    amx::multiply({bytes(rows + first * kStride), size, 4 * kStride, 64},
+                  {bytes(strip.data), bytes(right), strip.depth, 64}, sums + first * kStrip, add, fetch);
     done(first, size);
   }
 }
