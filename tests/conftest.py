@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,8 @@ from jaxrt.cli import main
 
 # Commands under test, here and in child processes, must not write to the user's home.
 os.environ["JAXRT_CACHE"] = "off"
+# Tracing makes many small objects, and at the default the collector takes a tenth of the suite's time.
+gc.set_threshold(50_000)
 
 
 def pytest_configure(config):

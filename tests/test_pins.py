@@ -24,7 +24,7 @@ def test_each_requirement_has_one_pin_that_it_admits(python):
     where = {"python_version": python, "python_full_version": f"{python}.0"}
     pins = [pin for pin in PINS if pin.marker is None or pin.marker.evaluate(where)]
     for need in requirements("dev", *USERS_EXTRAS):
-        if (need.name, python) != ("h5py", "3.15"):
+        if python != "3.15" or need.name not in ("h5py", "onnxruntime"):  # They have no wheel.
             (pin,) = (pin for pin in pins if pin.name == need.name.lower().replace("_", "-"))
             assert str(pin.specifier).removeprefix("==") in need.specifier, "run scripts/pin"
 

@@ -102,7 +102,7 @@ def test_a_gradient_goes_to_the_kernel_for_the_input_and_to_xla_for_the_weights(
         (normal(1, 3, 64), normal(3, 64, 64), {}),
         (IMAGE.astype(jnp.bfloat16), KERNEL.astype(jnp.bfloat16), {}),
         (IMAGE, KERNEL, {"spread": 2}),
-        (normal(1, 20, 20, 64), normal(3, 3, 64, 3), {}),
+        (normal(1, 30, 30, 64), normal(3, 3, 64, 3), {}),
     ],
     ids=["one frame", "bfloat16", "transposed", "few outputs"],
 )

@@ -48,7 +48,7 @@ _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class RecurrentLayer:
     """The attributes that all three have."""
 
     activation_alpha: Sequence[float] = ()
@@ -126,7 +126,7 @@ def summed_biases(b: Array, way: int) -> Any:
 
 
 @operator("RNN", since=7)
-@forwards(Layer)
+@forwards(RecurrentLayer)
 def _rnn(
     x: Array,
     w: Array,
@@ -136,7 +136,7 @@ def _rnn(
     h: Array = None,
     **options: Any,
 ) -> Any:
-    layer = Layer(**options)
+    layer = RecurrentLayer(**options)
 
     def cell(way: int) -> tuple[Any, Step]:
         (f,), own = layer.functions("tanh")[way], r[way]
@@ -147,7 +147,7 @@ def _rnn(
 
 
 @operator("GRU", since=7)
-@forwards(Layer)
+@forwards(RecurrentLayer)
 def _gru(
     x: Array,
     w: Array,
@@ -159,7 +159,7 @@ def _gru(
     linear_before_reset: int = 0,
     **options: Any,
 ) -> Any:
-    layer, gated = Layer(**options), 2 * r.shape[2]
+    layer, gated = RecurrentLayer(**options), 2 * r.shape[2]
 
     def cell(way: int) -> tuple[Any, Step]:
         (f, g), own = layer.functions("sigmoid", "tanh")[way], r[way]
@@ -181,7 +181,7 @@ def _gru(
     return layer.run(cell, x, r, lengths, h)
 
 
-def lstm_step(layer: Layer, way: int, feed: Function, peepholes: Array, input_forget: int) -> Step:
+def lstm_step(layer: RecurrentLayer, way: int, feed: Function, peepholes: Array, input_forget: int) -> Step:
     """`feed` gives the recurrent product."""
     f, g, squash = layer.functions("sigmoid", "tanh", "tanh")[way]
     to_input, to_output, to_forget = (
@@ -202,7 +202,7 @@ def lstm_step(layer: Layer, way: int, feed: Function, peepholes: Array, input_fo
 
 
 @operator("LSTM", since=7)
-@forwards(Layer)
+@forwards(RecurrentLayer)
 def _lstm(
     x: Array,
     w: Array,
@@ -216,7 +216,7 @@ def _lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> Any:
-    layer = Layer(**options)
+    layer = RecurrentLayer(**options)
 
     def cell(way: int) -> tuple[Any, Step]:
         step = lstm_step(layer, way, partial(linear, w=r[way]), peepholes, input_forget)

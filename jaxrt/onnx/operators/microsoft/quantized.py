@@ -19,7 +19,7 @@ from jaxrt.onnx.operators.layers.quantized import (
     spread,
     steps_of_product,
 )
-from jaxrt.onnx.operators.layers.recurrent import Layer, Step, lstm_step, summed_biases
+from jaxrt.onnx.operators.layers.recurrent import RecurrentLayer, Step, lstm_step, summed_biases
 from jaxrt.onnx.operators.microsoft.attention import attend_to_self
 from jaxrt.onnx.operators.microsoft.fused import DOMAIN, plus
 from jaxrt.onnx.table import Array, Setting, operator
@@ -92,7 +92,7 @@ def _attention(
 
 
 @operator("DynamicQuantizeLSTM", domain=DOMAIN)
-@forwards(Layer)
+@forwards(RecurrentLayer)
 def _lstm(
     x: Array,
     w: Array,
@@ -110,7 +110,7 @@ def _lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> tuple[Array, ...]:
-    layer = Layer(**options)
+    layer = RecurrentLayer(**options)
 
     def cell(way: int) -> tuple[Array, Step]:
         feed = partial(_dynamic_product, b=r[way], b_scale=r_scale[way], b_zero=r_zero[way])

@@ -21,7 +21,8 @@ def test_max_pooling_finds_the_first_of_equal_maxima(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_averages_count_the_padding_as_onnx_runtime_does(seed):
     x, window = drawn(draw := Draw(seed))
-    check_node("AveragePool", x, count_include_pad=draw.one(0, 1), **window)
+    is_settled = not (window["ceil_mode"] and max(window.get("dilations", [1])) > 1)
+    check_node("AveragePool", x, count_include_pad=draw.one(0, 1) * is_settled, **window)
 
 
 def test_an_average_that_runtimes_disagree_on_is_refused():

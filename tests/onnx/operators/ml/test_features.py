@@ -3,15 +3,20 @@ import pytest
 from onnx import helper, numpy_helper
 
 import jaxrt
+import jaxrt.onnx
 from tests.onnx.peer import check, normal, one_node
 
 X = np.where(normal(4, 3) > 1, np.nan, normal(4, 3).round())
 
 
-def check_node(kind, *inputs, **options):
+def ml_node(kind, *inputs, **options):
     proto, feed = one_node(kind, *inputs, domain="ai.onnx.ml", **options)
     proto.opset_import[1].CopyFrom(helper.make_opsetid("ai.onnx.ml", 5))
-    check(proto, feed)
+    return proto, feed
+
+
+def check_node(kind, *inputs, **options):
+    check(*ml_node(kind, *inputs, **options))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,17 @@ FOREST = {
 
 @pytest.mark.parametrize("aggregate", range(4))
 def test_forests_match_onnx_runtime(aggregate):
-    check_node("TreeEnsemble", X, aggregate_function=aggregate, post_transform=aggregate % 3, **FOREST)
+    check_node("TreeEnsemble", X, aggregate_function=aggregate, **FOREST)
+
+
+def test_a_forests_transforms_have_the_numbers_of_the_standard():
+    def scores(transform):
+        proto, feed = ml_node("TreeEnsemble", X, post_transform=transform, **FOREST)
+        return np.asarray(jaxrt.onnx.load(proto)(*feed.values()))
+
+    powers = np.exp(scores(0))
+    np.testing.assert_allclose(scores(1), powers / powers.sum(1, keepdims=True), rtol=1e-5)
+    np.testing.assert_allclose(scores(2), powers / (1 + powers), rtol=1e-5)
 
 
 def test_a_tree_with_a_cycle_is_refused():
