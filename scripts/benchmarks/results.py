@@ -10,6 +10,8 @@ VERSION = 1
 
 # "Level" with a peer is at most 1.05 times its figure.
 LEVEL = 1 / 1.05
+WARM = "warm"
+"""Stands where a peer would, for the later calls of jaxrt itself."""
 
 # Seconds, bytes, a factor, a plain number.
 Unit = Literal["s", "B", "x", ""]
@@ -45,7 +47,7 @@ class Result:
     @property
     def is_charted(self) -> bool:
         """The chart has each result with a goal, and each that is not level with its best peer."""
-        return bool(self.goal or (self.peers and self.value and self.ratio < LEVEL))
+        return bool(self.goal or (self.peers.keys() - {WARM} and self.value and self.ratio < LEVEL))
 
     @property
     def met(self) -> bool | None:

@@ -13,7 +13,7 @@ import jaxrt.models
 from .. import files, plain_jax
 from ..harness import Options, agree, every_call, seconds, settle
 from ..peers import Call
-from ..results import Result
+from ..results import WARM, Result
 from ..subjects import CHANNELS, TCN, pulsed_gtcrn, pulsed_tcn
 from .streams import gtcrn_pushes, tcn_pushes
 
@@ -73,7 +73,7 @@ def _firsts(
         for call, (first, *later) in times.items():
             warm = statistics.median(later)
             work, limit = f"{model}, {kind}: the first {call}", max(SLOWER * warm, FLOOR)
-            yield Result(work, first, peers={"warm": warm}, limit=limit)
+            yield Result(work, first, peers={WARM: warm}, limit=limit)
     # Last, so that it has warmed nothing.
     agree({"the whole sequence": whole()} | outputs, 1e-3)
 
