@@ -14,6 +14,7 @@ from tests.cli.subjects import error_of, output_of
 PAGE = Path(__file__).parents[2] / "docs" / "commands.md"
 
 
+@pytest.mark.slow
 def test_the_demo_tells_the_whole_story_from_an_empty_folder(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "jaxrt.cli", "demo"], cwd=tmp_path, capture_output=True, text=True

@@ -17,6 +17,8 @@ from jaxrt import kernels
 from tests.cli.graphs import reference, write_onnx
 from tests.cli.subjects import noise, output_of
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs" / "example-onnx.md").read_text("utf-8")
 ENCODER = """encoder (float[1,1,S,32] feat_erb, float[1,2,S,96] feat_spec)
     => (float[1,1,S,32] e0, float[1,S,512] emb) {

@@ -101,6 +101,7 @@ def test_a_bfloat16_product_of_many_rows_keeps_them_apart(instructions, seed):
     np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_processor_with_a_matrix_unit_passes_without_it():
     if not loader.supports("amx"):
         pytest.skip("AMX is not in use, so the other tests have shown this")

@@ -25,6 +25,7 @@ def dtypes(model):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "bert", "resnet"])
+@pytest.mark.slow
 def test_a_folder_gives_the_outputs_of_transformers(name):
     check(from_pretrained(SAMPLES / name), name)
 

@@ -63,6 +63,7 @@ def test_no_code_runs_when_the_library_loads():
     assert ".text" in sections and ".init_array" not in sections
 
 
+@pytest.mark.slow
 def test_real_time_calls_keep_the_float_mode_and_never_allocate_lock_or_call_the_system(tmp_path):
     cases = [write_case(tmp_path, name) for name in ("masked", "int8")]
     assert "portable: 2 bundles are clean" in check_real_time(tmp_path / "realtime", cases)

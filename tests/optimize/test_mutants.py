@@ -11,7 +11,7 @@ from tests.optimize.mutants.trials import draw, judge, original
 from tests.optimize.passes import PASSES
 
 SETS = kernels.instruction_sets()
-pytestmark = pytest.mark.skipif(not SETS, reason="the native kernels are not built")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SETS, reason="the native kernels are not built")]
 
 
 def test_every_pass_has_a_block():

@@ -60,6 +60,7 @@ def test_a_stream_begun_with_kernels_goes_on_without_them_and_in_a_pool(monkeypa
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_a_plan_holds_its_matrices_once_and_can_still_show_them():
     before = live_bytes()
     model = llama()

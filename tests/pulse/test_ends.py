@@ -71,6 +71,7 @@ def encoder(layers, xp, x):
 
 
 @pytest.mark.parametrize("seed", (1, 5))
+@pytest.mark.slow
 def test_a_random_encoder_ends_at_every_length(seed):
     rng, layers = np.random.default_rng(seed), []
     for stride in rng.integers(1, 5, 3).tolist():

@@ -8,6 +8,8 @@ from jax import lax
 
 from tests.pulse.checks import assert_close, attend, convolve, drive, positions, pulsed, weight
 
+pytestmark = pytest.mark.slow
+
 
 def pad(x, before, after, **options):
     return jnp.pad(x, ((0, 0), (before, after), (0, 0)), **options)

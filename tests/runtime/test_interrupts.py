@@ -18,6 +18,8 @@ import pytest
 import jaxrt
 from jaxrt.runtime.streaming.variant import Variant
 
+pytestmark = pytest.mark.slow
+
 RUNTIME = str(Path(jaxrt.__file__).parent / "runtime")
 STRIDE = 5
 """Set it to 1 to try every line."""

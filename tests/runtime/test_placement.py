@@ -17,6 +17,8 @@ from tests import processes
 from tests.runtime import two_processes
 from tests.runtime.trainees import train
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

@@ -10,6 +10,8 @@ import pytest
 import jaxrt
 from jaxrt import kernels
 
+pytestmark = pytest.mark.slow
+
 BUSY_THREADS = """
 from pathlib import Path
 import jax, numpy as np

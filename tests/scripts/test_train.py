@@ -19,6 +19,8 @@ from jaxrt.cli.training import Data, load_data, train_step
 from jaxrt.models.small import Classifier, byte_model
 from tests import processes
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "scripts" / "train.py"
 

@@ -13,6 +13,8 @@ from jaxrt.models import from_pretrained
 from jaxrt.models.text import stored
 from tests.runtime.training.test_checkpoints import counter
 
+pytestmark = pytest.mark.slow
+
 W = {"w": np.ones(2, "f4")}
 
 

@@ -181,6 +181,7 @@ check(jax.random.key_data(tree["key"]), np.uint32([1, 2]), P())
 """
 
 
+@pytest.mark.slow
 def test_each_process_places_its_own_shards(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

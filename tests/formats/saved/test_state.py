@@ -268,6 +268,7 @@ except CheckpointError as error:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_save_their_shards_as_one_state_and_share_an_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -8,6 +8,8 @@ import jaxrt
 import jaxrt.native
 from tests.onnx.peer import assert_same, ints, model, node, normal
 
+pytestmark = pytest.mark.slow
+
 BYTES = np.int8(40 * normal(4, 4, 3))
 HEADS = {"q_num_heads": 2, "kv_num_heads": 2, "is_causal": 1}
 LAYERS = {

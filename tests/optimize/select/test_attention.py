@@ -110,6 +110,7 @@ def cached(q, k, v, count):
 @pytest.mark.parametrize(
     "rewrite", [pytest.param(attention.native_attention, marks=needs_kernels), attend_to_prefixes]
 )
+@pytest.mark.slow
 def test_only_the_filled_part_of_a_cache_is_read(rewrite, queries):
     q, k, v = normal(1, (3, 1, queries, 4, 6), (3, 1, 600, 2, 6), (3, 1, 600, 2, 6))
     counts = np.int32([10, 257, 600])

@@ -2,11 +2,14 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxrt
 from tests.pulse.checks import assert_close
 from tests.pulse.flushes import Flusher
 from tests.pulse.published.codec import Codec, vocoder
+
+pytestmark = pytest.mark.slow
 
 
 def lengths_of(rows):

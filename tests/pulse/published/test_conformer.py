@@ -5,10 +5,13 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import jaxrt
 from tests.pulse.checks import assert_close, weight
+
+pytestmark = pytest.mark.slow
 
 FEATURES, WIDTH, HEADS = 11, 8, 2
 CHUNK, LEFT_CHUNKS, STRIDE = 2, 2, 4

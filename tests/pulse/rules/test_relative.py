@@ -172,6 +172,7 @@ def check(model, size, length, capacity=None):
 
 
 @pytest.mark.parametrize(("table", "shift"), list(zip(TABLES, SHIFTS, strict=True)))
+@pytest.mark.slow
 def test_every_table_and_shift_streams(table, shift):
     capacity = 64 if shift is as_strided else None  # Its own indices overflow on a long sequence.
     check(attention(shifted(TABLES[table], shift), chunks(4, 2)), 4, 23, capacity)
@@ -224,6 +225,7 @@ BIASES = {
 
 
 @pytest.mark.parametrize("bias", BIASES)
+@pytest.mark.slow
 def test_embeddings_of_each_pair_stream(bias):
     check(attention(BIASES[bias], chunks(4, 2)), 4, 23)
 
@@ -236,6 +238,7 @@ def test_embeddings_of_each_pair_stream(bias):
         (lambda n: jnp.asarray(weight(1, 80, 4))[:, 80 - n :], skewed_and_masked, filled),
     ],
 )
+@pytest.mark.slow
 def test_a_square_shift_streams_where_the_mask_hides_what_wraps(table, shift, softmax):
     model = attention(shifted(table, shift), chunks(1), softmax)
     check(model, 2, 23, capacity=40)

@@ -273,5 +273,6 @@ def a_filter_for_each_channel_under_two_vmaps(x):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_streams_exactly(name):
     check_streams(MODELS[name])

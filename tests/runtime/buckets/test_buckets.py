@@ -108,6 +108,7 @@ def test_padding_changes_no_result(name):
     assert plan.compilations == 1
 
 
+@pytest.mark.slow
 def test_a_training_step_learns_from_real_rows_only():
     def step(model, optimizer, x):
         loss, grads = nnx.value_and_grad(lambda m: (m(x) ** 3).mean())(model)

@@ -96,6 +96,7 @@ def test_an_artifact_keeps_the_bounds_of_a_guard(sizes, tmp_path):
             loaded.run(np.ones(length))
 
 
+@pytest.mark.slow
 def test_a_table_of_positions_bounds_an_artifact_and_a_bucket(tmp_path):
     config = GPT2Config(vocabulary=20, width=8, depth=1, heads=2, mlp_width=8, context=40)
     model, ids = GPT2(config, rngs=nnx.Rngs(0)), np.ones((1, 41), np.int32)

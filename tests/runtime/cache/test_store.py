@@ -26,6 +26,8 @@ from tests.optimize.passes import needs_kernels, normal
 from tests.runtime.subjects import XS, Memory, turns
 from tests.runtime.test_settings import python
 
+pytestmark = pytest.mark.slow
+
 (X,) = normal(0, (1, 90, 4))
 IDS = np.random.default_rng(0).integers(0, 64, (1, 21), np.int32)
 

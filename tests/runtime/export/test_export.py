@@ -113,6 +113,7 @@ def test_a_model_that_depends_on_a_size_is_exported_only_for_named_ones(model, t
 
 
 @pytest.mark.parametrize(("model", "pulse", "capacity"), [(smooth, 3, None), (attend, 1, 64)])
+@pytest.mark.slow
 def test_an_exported_stream_is_exact_at_any_length(model, pulse, capacity, tmp_path):
     pulsed = jaxrt.Plan(model, "f32[B,T,3]").pulse("T", pulse, capacity)
     with pytest.raises(jaxrt.InputError, match="B=1"):

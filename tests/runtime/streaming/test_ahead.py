@@ -40,6 +40,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_after_compile_nothing_traces_or_compiles(name):
     model, specs, size, capacity = CASES[name]
     rng, x = np.random.default_rng(0), sequence(420, batch=2)

@@ -101,6 +101,7 @@ def test_forks_and_saved_streams_keep_their_own(decoding, tmp_path):
 
 
 @pytest.mark.parametrize("frames", [5, 2000])
+@pytest.mark.slow
 def test_each_lane_has_its_own(decoding, frames):
     memories = [sequence(frames, seed=seed) for seed in range(3)]
     pool = decoding.pool(3)
@@ -126,6 +127,7 @@ def test_an_empty_stream_that_changes_its_sizes_keeps_what_still_fits():
     close_to([results[first], results[second]], np.concatenate([X * np.exp(gain), X * np.exp(-gain)], 1))
 
 
+@pytest.mark.slow
 def test_trees_keys_unused_inputs_and_outputs_without_time(tmp_path):
     def model(style, x, unused):
         noise = jax.random.normal(style["key"], (3,)) * style["scale"]
@@ -163,6 +165,7 @@ def test_work_that_reads_a_variable_follows_its_updates():
     close_to([stream.push(X, None)], X * 10)
 
 
+@pytest.mark.slow
 def test_a_pure_step_takes_them_each_time_and_hands_them_on(decoding):
     stream = decoding.session()
     head = stream.push(X[:, :4], MEMORY)
@@ -173,6 +176,7 @@ def test_a_pure_step_takes_them_each_time_and_hands_them_on(decoding):
 
 
 @pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.slow
 def test_stored_plans_and_states_go_on(decoding, version):
     folder = SAMPLES / f"decoder-v{version}"
     assert json.loads((folder / "plan.json").read_text())["version"] == version

@@ -58,6 +58,7 @@ def linen_plan():
 
 
 @pytest.mark.parametrize("make", [trainees.nnx_plan, linen_plan])
+@pytest.mark.slow
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(make, tmp_path):
     plan = make()
     want = train(unbroken := plan.session(), 9)

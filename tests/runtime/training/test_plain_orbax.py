@@ -18,6 +18,8 @@ from orbax.checkpoint.options import AtomicityMode, AtomicityOptions
 import jaxrt
 from tests.runtime.test_settings import python
 
+pytestmark = pytest.mark.slow
+
 BATCHES = np.random.default_rng(0).normal(size=(8, 5, 3)).astype(np.float32)
 
 

@@ -270,6 +270,7 @@ def test_an_adapted_embedding_warns_where_a_head_may_be_tied_to_it(peft, edited)
         "gpt2-mixed",
     ],
 )
+@pytest.mark.slow
 def test_from_pretrained_applies_an_adapter_beside_the_model(edited, name):
     folder = edited(name, base=name.partition("-")[0])
     check(from_pretrained(folder), folder)
