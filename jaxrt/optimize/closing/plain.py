@@ -16,7 +16,7 @@ from jaxrt.graph.trace import nested
 from jaxrt.kernels.machine import kind_of
 from jaxrt.optimize.closing.table import expands
 
-_ROUNDED = {
+_ROUNDED: dict[Any, tuple[Any, Any]] = {
     "BF16_BF16_F32": (jnp.bfloat16, np.float32),
     "BF16_BF16_BF16": (jnp.bfloat16, jnp.bfloat16),
     "F16_F16_F32": (np.float16, np.float32),
