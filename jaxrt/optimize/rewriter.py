@@ -50,7 +50,7 @@ class Rewriter(Editor):
 
     def is_constant(self, value: Value) -> bool:
         """Whether `value` is static and depends on no weight, so that it can never change."""
-        return value.constant is not None or (self.is_static(value) and not self._history([value]).weights)
+        return value.constant is not None or (self.is_static(value) and not self.history([value]).weights)
 
     def holds(self, tag: str, *sources: Value) -> bool:
         """Whether the plan has already derived this weight, for another program."""
@@ -105,7 +105,7 @@ class Rewriter(Editor):
         recipe = self._recipes.get(name)
         return self._data[name] if recipe is None else recipe.make(*map(self._named_data, recipe.sources))
 
-    def _history(self, values: Sequence[Value]) -> Graph:
+    def history(self, values: Sequence[Value]) -> Graph:
         """The part of the graph that computes static values."""
         last = (self._producers[value] for value in values if value in self._producers)
         operations = in_order(last, self._producers)
@@ -114,14 +114,14 @@ class Rewriter(Editor):
         return Graph(weights, {}, (), operations, {}, tuple(values))
 
     def _recipe(self, make: Callable[..., Any], sources: Sequence[Value]) -> Recipe:
-        history = self._history(sources)
+        history = self.history(sources)
         return Recipe(tuple(history.weights), functools.partial(_from_weights, make, history))
 
     def _spell(self, value: Value) -> str:
         """A name for a static value that is the same in every program, and for no other value."""
         if value in self._names:
             return self._names[value]
-        history = self._history([value])
+        history = self.history([value])
         spelled = {weight: name for name, weight in history.weights.items()}
 
         def spell(value: Value) -> str:

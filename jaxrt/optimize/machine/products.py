@@ -12,6 +12,7 @@ from jaxrt.optimize.machine.layout import pad
 from jaxrt.optimize.machine.rules import MOST_COPIED, MOST_ELEMENTS, fits, rule
 from jaxrt.optimize.machine.sums import contract, contract_integers
 from jaxrt.optimize.machine.tensors import Operand, reshape
+from jaxrt.optimize.patterns.channels import channels_last
 
 MOST_MULTIPLIES = 1 << 20
 _MOST_BATCHES = 256
@@ -76,7 +77,7 @@ def _convolution(
     weights = emitter.view(kernel).transposed(kernel_axes)
     _, channels, *taps = weights.shape
 
-    x = emitter.transpose(x, [x_axes[0], *x_axes[2:], x_axes[1]])
+    x = emitter.transpose(x, channels_last(x_axes))
     edges = [(*edge, step - 1) for edge, step in zip(params["padding"], params["lhs_dilation"], strict=True)]
     x = pad(emitter, x, emitter.constant(0, np.float32), [(0, 0, 0), *edges, (0, 0, 0)])
     dilations = list(params["rhs_dilation"])
@@ -96,7 +97,7 @@ def _convolution(
     left = (x_batch, *slides, channels * x_channel, 0, *reaches, x_channel)
     right = (0, *(0 for _ in places), width * w_feature, w_feature, *w_taps, w_channel)
     views = image._replace(shape=shape, strides=left), weights._replace(shape=shape, strides=right)
-    order = [out_axes[0], *out_axes[2:], out_axes[1]]
+    order = channels_last(out_axes)
     start = emitter.view(
         reshape(_start(emitter, operation, start).transposed(order), shape[: len(order) + 1])
     )

@@ -61,6 +61,12 @@ def _applied(start: int, channels: int, kinds: Sequence[str], *vectors: Any) -> 
         return total.astype(np.float32)
 
 
+def channels_last(axes: Sequence[int]) -> tuple[int, ...]:
+    """The transposition to `[batch, *space, channels]`, from a convolution's dimension numbers."""
+    batch, channels, *space = axes
+    return (batch, *space, channels)
+
+
 def other_operand(operation: Operation, value: Value) -> Value | None:
     """The `y` of an operation that reads as `value ∘ y` and keeps the shape and dtype of `value`."""
     first, second = operation.inputs

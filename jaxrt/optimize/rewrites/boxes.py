@@ -10,8 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrt.graph import Graph, Operation, evaluate
-from jaxrt.graph.edit import leading_to
+from jaxrt.graph import Operation, evaluate
 from jaxrt.optimize.rewriter import Rewriter
 
 _MOST_INDICES = 1 << 22
@@ -21,8 +20,7 @@ def update_boxes(editor: Rewriter) -> None:
     scatters = [op for op in editor.find("scatter") if _sets_rows(op) and editor.is_constant(op.inputs[1])]
     if not scatters:
         return
-    indices = tuple(operation.inputs[1] for operation in scatters)
-    history = Graph.of((), leading_to(editor.graph.operations, indices), indices)
+    history = editor.history([operation.inputs[1] for operation in scatters])
     with jax.core.eval_context():  # One program for all, since each operation alone would be compiled.
         found = jax.jit(lambda: evaluate(history, {}, {}, ())[1])()
     for operation, places in zip(scatters, found, strict=True):

@@ -13,7 +13,7 @@ from jaxrt.graph import Operation, Value, struct
 from jaxrt.kernels.convolution import FAMILY, MAX_AXES, PANEL, Slide, convolve, is_depthwise, pack, unpack
 from jaxrt.kernels.product import has_bfloat16_products
 from jaxrt.optimize.contract import Target
-from jaxrt.optimize.patterns.channels import find_affine, other_operand, per_channel
+from jaxrt.optimize.patterns.channels import channels_last, find_affine, other_operand, per_channel
 from jaxrt.optimize.patterns.values import scalar
 from jaxrt.optimize.rewriter import Rewriter
 from jaxrt.optimize.select.kernel import selects
@@ -118,16 +118,16 @@ def _replace(editor: Rewriter, convolution: Operation, tail: _Tail) -> None:
     def run(x: jax.Array, kernel: jax.Array, *arrays: jax.Array) -> jax.Array:
         given = dict(zip(extras, arrays, strict=True))
         y = convolve(
-            x.transpose(_channels_last(x_axes)),
+            x.transpose(channels_last(x_axes)),
             kernel if ahead else packed(kernel),
             jnp.broadcast_to(given.get("scale", np.float32(1)), shape[-1]),
             jnp.broadcast_to(given.get("bias", np.float32(0)).reshape(-1), shape[-1]),
-            given["residual"].transpose(_channels_last(y_axes)) if tail.residual else None,
+            given["residual"].transpose(channels_last(y_axes)) if tail.residual else None,
             window=window,
             bounds=(tail.low, tail.high),
         )
         # XLA cancels this against the transposition that the next convolution starts with.
-        return y.transpose(np.argsort(_channels_last(y_axes)))
+        return y.transpose(np.argsort(channels_last(y_axes)))
 
     if ahead := editor.is_static(kernel):
         narrow = _rounds(editor.target) and not is_depthwise(shape, groups)
@@ -153,8 +153,3 @@ def _packed(order: tuple[int, ...], groups: int, dtype: Any, kernel: Any) -> Any
 
 def _unpacked(order: tuple[int, ...], shape: tuple[int, ...], panels: Any) -> Any:
     return unpack(np.asarray(panels), shape).transpose(np.argsort(order))
-
-
-def _channels_last(axes: tuple[int, ...]) -> tuple[int, ...]:
-    batch, channels, *space = axes
-    return (batch, *space, channels)

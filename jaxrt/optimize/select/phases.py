@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxrt.graph import Operation
 from jaxrt.kernels.convolution import FAMILY
+from jaxrt.optimize.patterns.channels import channels_last
 from jaxrt.optimize.rewriter import Rewriter
 from jaxrt.optimize.select.kernel import selects
 
@@ -44,7 +45,7 @@ def _by_phases(params: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
     last = (0, rank + 1, *range(1, rank + 1))
     y = lax.conv_general_dilated(
-        x.transpose(x_axes[0], *x_axes[2:], x_axes[1]),
+        x.transpose(channels_last(x_axes)),
         kernel,
         (1,) * rank,
         [(count - 1, count - 1) for count in taps],
@@ -61,7 +62,7 @@ def _by_phases(params: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     ]
     if np.any(crops):
         y = lax.pad(y, np.float32(0), [(0, 0, 0), *crops, (0, 0, 0)])
-    return y.transpose(np.argsort((y_axes[0], *y_axes[2:], y_axes[1])))
+    return y.transpose(np.argsort(channels_last(y_axes)))
 
 
 def _woven(firsts: Any, seconds: Any) -> list[int]:
